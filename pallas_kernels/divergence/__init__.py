@@ -1,0 +1,1 @@
+"""KL and Jensen-Shannon divergences between rows of class scores."""

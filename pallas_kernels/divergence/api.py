@@ -1,0 +1,194 @@
+"""The public divergences: checks, defaults and reductions around the kernels."""
+
+import functools
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from pallas_kernels import arguments, backend, elementary, precision, tiling
+from pallas_kernels.backend import Implementation
+from pallas_kernels.divergence import config as configs
+from pallas_kernels.divergence import vjp
+from pallas_kernels.divergence.config import DivergenceConfig
+from pallas_kernels.precision import FP32, PrecisionPolicy, declares
+from pallas_kernels.reductions import REDUCTIONS, Reduction, reduce_rows
+
+
+@declares(FP32)
+def kl_div(
+    log_predictions: ArrayLike,
+    targets: ArrayLike,
+    *,
+    log_target: bool = False,
+    where: ArrayLike | None = None,
+    reduction: Reduction | Literal["none", "mean", "batchmean"] = "rows",
+    policy: PrecisionPolicy | None = None,
+    implementation: Implementation = "auto",
+    config: DivergenceConfig | None = None,
+) -> jax.Array:
+    """KL(targets ‖ predictions) in float32. Nothing is normalised: for logits use `kl_div_with_logits`.
+
+    Args:
+      log_predictions: the student's log-probabilities, `[..., classes]`.
+      targets: the teacher's probabilities, of the same shape. A target of 0 adds 0 and gives no gradient.
+      log_target: whether `targets` holds log-probabilities.
+      where: booleans of shape `[...]`. A False row gives 0 and no gradient, whatever it holds.
+      reduction: "rows", "sum" or "row_mean" (over unmasked rows); or PyTorch's "none" (every term), "mean"
+        (over all elements) or "batchmean" (the sum over the size of the first axis).
+      policy: None computes in fp32 and narrows nothing. `BF16` first rounds the inputs to bfloat16.
+      implementation: "auto", "tpu", "interpret" or "xla".
+      config: tile sizes; None picks them.
+    """
+    inputs = _pair(kl_div.policy, policy, log_predictions=log_predictions, targets=targets)
+    arguments.one_of("reduction", reduction, (*REDUCTIONS, "none", "mean", "batchmean"))
+    shape, where = inputs[0].shape, _where(where, inputs[0])
+    static = {"log_target": arguments.flag("log_target", log_target), "per_class": reduction == "none"}
+    losses = _apply(
+        vjp.from_probabilities, _plan(inputs, implementation, config, False, **static), inputs, ()
+    )
+    if reduction == "none":
+        return reduce_rows(losses, None if where is None else where[..., None], "rows")
+    if reduction == "mean" or reduction == "batchmean":
+        return reduce_rows(losses, where, "sum") / float(
+            max(math.prod(shape) if reduction == "mean" else shape[0], 1)
+        )
+    return reduce_rows(losses, where, reduction)
+
+
+@declares(FP32)
+def kl_div_with_logits(
+    student_logits: ArrayLike,
+    teacher_logits: ArrayLike,
+    *,
+    temperature: ArrayLike = 1.0,
+    reverse: bool = False,
+    where: ArrayLike | None = None,
+    reduction: Reduction = "rows",
+    policy: PrecisionPolicy | None = None,
+    implementation: Implementation = "auto",
+    config: DivergenceConfig | None = None,
+) -> jax.Array:
+    """KL(teacher ‖ student) between softmaxes, in float32. It is never negative, and not scaled by T².
+
+    Args:
+      student_logits: `[..., classes]`. A logit of −inf masks its class.
+      teacher_logits: the same shape.
+      temperature: a positive scalar that divides both. It may be traced and differentiated.
+      reverse: whether to take KL(student ‖ teacher) instead.
+      where: booleans of shape `[...]`. A False row gives 0 and no gradient, whatever it holds.
+      reduction: "rows", "sum" or "row_mean" (over unmasked rows).
+      policy: None computes in fp32 and narrows nothing. `BF16` first rounds the logits to bfloat16.
+      implementation: "auto", "tpu", "interpret" or "xla".
+      config: tile sizes; None picks them.
+    """
+    inputs = _pair(
+        kl_div_with_logits.policy, policy, student_logits=student_logits, teacher_logits=teacher_logits
+    )
+    beta = float(arguments.flag("reverse", reverse))
+    return _from_logits(inputs, beta, temperature, where, reduction, implementation, config)
+
+
+@declares(FP32)
+def jsd(
+    student_logits: ArrayLike,
+    teacher_logits: ArrayLike,
+    *,
+    beta: float = 0.5,
+    temperature: ArrayLike = 1.0,
+    where: ArrayLike | None = None,
+    reduction: Reduction = "rows",
+    policy: PrecisionPolicy | None = None,
+    implementation: Implementation = "auto",
+    config: DivergenceConfig | None = None,
+) -> jax.Array:
+    """β·KL(teacher ‖ M) + (1−β)·KL(student ‖ M), where M = β·teacher + (1−β)·student, in float32.
+
+    `beta` is a static number in [0, 1]. By convention 0 means KL(teacher ‖ student) and 1 the reverse. Between
+    them the loss scales as β(1−β), so it does not approach either KL. The other arguments are those of
+    `kl_div_with_logits`.
+    """
+    inputs = _pair(jsd.policy, policy, student_logits=student_logits, teacher_logits=teacher_logits)
+    if isinstance(beta, jax.core.Tracer) or not isinstance(beta, numbers.Real):
+        raise TypeError(f"beta: expected a static Python number, got {type(beta).__name__}")
+    if not 0 <= float(beta) <= 1:
+        raise ValueError(f"beta: expected a number from 0 to 1, got {beta}")
+    return _from_logits(inputs, float(beta), temperature, where, reduction, implementation, config)
+
+
+def _pair(declared: PrecisionPolicy, policy: PrecisionPolicy | None, **named: ArrayLike) -> list[jax.Array]:
+    """Checks the two inputs, and rounds them as the policy says."""
+    first, second = named
+    a, b = inputs = [arguments.floats(name, value) for name, value in named.items()]
+    if not a.ndim or not a.shape[-1]:
+        raise ValueError(f"{first}: expected shape [..., classes] with at least one class, got {a.shape}")
+    if b.shape != a.shape:
+        raise ValueError(f"{second}: expected the shape of {first}, {a.shape}, got {b.shape}")
+    operand = precision.resolve(declared, policy, a.dtype, b.dtype).operand_dtype
+    inputs = [
+        x.astype(jnp.float32) if x.dtype == jnp.float16 else x for x in inputs
+    ]  # A TPU cannot load float16.
+    return [x if operand in (x.dtype, jnp.float32) else precision.round_to(x, operand) for x in inputs]
+
+
+def _where(where: ArrayLike | None, x: jax.Array) -> jax.Array | None:
+    return None if where is None else arguments.mask("where", where, x.shape[:-1])
+
+
+def _keeps_last_row_axis(shape: tuple[int, ...]) -> bool:
+    """Merging [B, T] copies the array on a TPU unless T fills whole registers. Short rows are merged anyway."""
+    return len(shape) > 2 and shape[-2] % (2 * tiling.SUBLANES) != 0 and shape[-2] > 8 * tiling.SUBLANES
+
+
+def _plan(
+    inputs: list[jax.Array], implementation: Implementation, config: Any, whole_rows: bool, **static: Any
+) -> vjp.Plan:
+    chosen, shape = backend.resolve(implementation), inputs[0].shape
+    rows = max(math.prod(shape[:-1]), 1)
+    config = arguments.config(config, DivergenceConfig) or configs.default(
+        rows, shape[-1], [x.dtype for x in inputs], chosen.chip, whole_rows
+    )
+    return vjp.Plan(chosen, config, **static)
+
+
+def _from_logits(
+    inputs: list[jax.Array],
+    beta: float,
+    temperature: ArrayLike,
+    where: ArrayLike | None,
+    reduction: Reduction,
+    implementation: Implementation,
+    config: DivergenceConfig | None,
+) -> jax.Array:
+    arguments.one_of("reduction", reduction, REDUCTIONS)
+    where = _where(where, inputs[0])
+    if beta > 0.5:  # The same divergence with the roles swapped, so kernels only see β ≤ 1/2.
+        inputs, beta = inputs[::-1], 1 - beta
+    scale = None
+    if not (isinstance(temperature, int | float) and temperature == 1):
+        scale = elementary.reciprocal(arguments.positive_scalar("temperature", temperature))
+    plan = _plan(inputs, implementation, config, True, beta=beta)
+    return reduce_rows(_apply(vjp.from_logits, plan, inputs, (scale,)), where, reduction)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _apply(
+    kernel: Callable[..., jax.Array], plan: vjp.Plan, inputs: list[jax.Array], scalars: Any
+) -> jax.Array:
+    """Calls `kernel` on matrices, with each scalar as a column."""
+    shape = inputs[0].shape
+    result_shape = shape if plan.per_class else shape[:-1]
+    if not inputs[0].size:
+        return jnp.zeros_like(inputs[0], jnp.float32, result_shape)
+
+    def on_matrices(a: jax.Array, b: jax.Array) -> jax.Array:
+        columns = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(a), 1)), scalars)
+        return kernel(plan, *arguments.vary_together((a, b, *columns)))
+
+    if plan.backend.implementation != "xla" and _keeps_last_row_axis(shape):
+        return jax.vmap(on_matrices)(*(x.reshape(-1, *shape[-2:]) for x in inputs)).reshape(result_shape)
+    return on_matrices(*(x.reshape(-1, shape[-1]) for x in inputs)).reshape(result_shape)

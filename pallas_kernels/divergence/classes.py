@@ -1,0 +1,161 @@
+"""What each class adds to a divergence between softmaxes, and to its gradients.
+
+p and q are the two distributions, u = log(p/q), and m = βp + (1−β)q with β ≤ 1/2. The loss is KL(p‖q) at
+β = 0 and β·KL(p‖m) + (1−β)·KL(q‖m) otherwise.
+"""
+
+import math
+from functools import cached_property
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels import elementary
+from pallas_kernels.chips import Chip
+from pallas_kernels.divergence.sweep import Row
+
+LOWEST = float(np.finfo(np.float32).min)
+_EXCESS = elementary.fit(lambda u: (np.expm1(-u) + u) / u**2, 5, -1, 1)
+
+
+def shifted(logits: jax.Array, row: Row, side: str) -> jax.Array:
+    """(logits − max) / T. Subtracting first keeps logits near −100 exact."""
+    x = logits - row[f"{side}_max"]
+    return x * row["scale"] if "scale" in row else x
+
+
+def exact_difference(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """a − b as its rounded value and the rounding error (Knuth's two-sum)."""
+    high = a - b
+    b_part = a - high
+    return high, (a - (high + b_part)) + (b_part - b)
+
+
+class Classes:
+    """The plain formulas on one chunk. Each quantity is computed on first use, so none is computed in vain."""
+
+    def __init__(self, row: Row, q_logits: jax.Array, p_logits: jax.Array, beta: float, chip: Chip) -> None:
+        self.row, self.logits, self.beta, self.chip = row, {"q": q_logits, "p": p_logits}, beta, chip
+        self.log_q, self.log_p = (shifted(self.logits[x], row, x) - row[f"{x}_log_sum"] for x in "qp")
+
+    @cached_property
+    def p(self) -> jax.Array:
+        return jnp.exp(self.log_p)
+
+    @cached_property
+    def q(self) -> jax.Array:
+        return jnp.exp(self.log_q)
+
+    @cached_property
+    def finite_logs(self) -> tuple[jax.Array, jax.Array]:
+        """log p and log q without −inf, so that a masked class multiplies out to 0."""
+        return jnp.maximum(self.log_p, LOWEST), jnp.maximum(self.log_q, LOWEST)
+
+    @cached_property
+    def u(self) -> jax.Array:
+        return self.finite_logs[0] - self.finite_logs[1]
+
+    @cached_property
+    def _mixture(self) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """With L the larger of βp and (1−β)q: log(βp/L), log((1−β)q/L) and log(m/L)."""
+        odds = self.u if self.beta == 0.5 else self.u + math.log(self.beta / (1 - self.beta))
+        p_part = jnp.minimum(odds, 0)
+        q_part = p_part - odds
+        return p_part, q_part, elementary.log1p(jnp.exp(p_part + q_part), self.chip)
+
+    @cached_property
+    def p_ratio(self) -> jax.Array:
+        """log(p/m)."""
+        return self._mixture[0] - math.log(self.beta) - self._mixture[2] if self.beta else self.u
+
+    @cached_property
+    def q_ratio(self) -> jax.Array:
+        """log(q/m), for β > 0."""
+        return self._mixture[1] - math.log1p(-self.beta) - self._mixture[2]
+
+    @cached_property
+    def p_gradient(self) -> jax.Array:
+        """The gradient in p's scaled logits, over β if β > 0."""
+        return self.p * (self.p_ratio - self.row["p_kl"])
+
+    @cached_property
+    def q_gradient(self) -> jax.Array:
+        """The gradient in q's scaled logits, over 1−β."""
+        return self.q * (self.q_ratio - self.row["q_kl"]) if self.beta else self.q - self.p
+
+    def mix(self, p_part: jax.Array, q_part: jax.Array) -> jax.Array:
+        return self.beta * p_part + (1 - self.beta) * q_part if self.beta else p_part + q_part
+
+    def scale_gradient(self) -> jax.Array:
+        """Sums to the gradient in log(1/T). Gradients sum to 0, so log-probabilities can stand for logits."""
+        return self.mix(self.finite_logs[0] * self.p_gradient, self.finite_logs[1] * self.q_gradient)
+
+
+class CloseClasses(Classes):
+    """The same quantities without cancellation, in rows whose distributions are near each other.
+
+    Σ p·log(p/m) is summed as Σ (m − p + p·log(p/m)), whose terms are all ≥ 0. Classes with |u| < 1 take u from
+    the exact difference of the logits, and their terms from polynomials. All others keep the plain formulas.
+    """
+
+    def __init__(self, row: Row, q_logits: jax.Array, p_logits: jax.Array, beta: float, chip: Chip) -> None:
+        super().__init__(row, q_logits, p_logits, beta, chip)
+        high, low = exact_difference(p_logits, q_logits)
+        difference = (high - row["shift"]) + low
+        self.exact_u = (difference * row["scale"] if "scale" in row else difference) - row["offset"]
+        self.close = jnp.abs(self.exact_u) < row["near"]  # `near` is 1 or 0, and NaN compares false.
+
+    @cached_property
+    def _exact_q_ratio(self) -> jax.Array:
+        beta = self.beta
+        series = elementary.fit(lambda u: -np.log1p(beta * np.expm1(u)) / u, 7, -1, 1)
+        return self.exact_u * elementary.polynomial(series, self.exact_u)
+
+    @cached_property
+    def p_ratio(self) -> jax.Array:
+        exact = self.exact_u + self._exact_q_ratio if self.beta else self.exact_u
+        return jnp.where(self.close, exact, Classes.p_ratio.func(self))
+
+    @cached_property
+    def q_ratio(self) -> jax.Array:
+        return jnp.where(self.close, self._exact_q_ratio, Classes.q_ratio.func(self))
+
+    @cached_property
+    def _p_log_ratio(self) -> jax.Array:
+        return self.p * self.p_ratio
+
+    @cached_property
+    def _m_minus_p(self) -> jax.Array:
+        return (1 - self.beta) * (self.q - self.p) if self.beta else self.q - self.p
+
+    def _term(self, weighted_ratio: jax.Array, ratio: jax.Array, gap: jax.Array) -> jax.Array:
+        series = weighted_ratio * ratio * elementary.polynomial(_EXCESS, ratio)
+        return jnp.where(self.close, series, gap + weighted_ratio)
+
+    @cached_property
+    def p_term(self) -> jax.Array:
+        """m − p + p·log(p/m)."""
+        return self._term(self._p_log_ratio, self.p_ratio, self._m_minus_p)
+
+    @cached_property
+    def q_term(self) -> jax.Array:
+        """m − q + q·log(q/m), for β > 0."""
+        return self._term(self.q * self.q_ratio, self.q_ratio, self.beta * (self.p - self.q))
+
+    @cached_property
+    def gap(self) -> jax.Array:
+        """m − p."""
+        return jnp.where(self.close, self.p_term - self._p_log_ratio, self._m_minus_p)
+
+    @cached_property
+    def q_gradient(self) -> jax.Array:
+        return Classes.q_gradient.func(self) if self.beta else self.gap
+
+    def scale_gradient(self) -> jax.Array:
+        """The two gradients cancel to first order in u; their sum, written with the terms, does not."""
+        both, p_weight = self.p_term - self.p * self.row["p_kl"], self.beta or 1
+        if self.beta:
+            both = self.mix(both, self.q_term - self.q * self.row["q_kl"])
+        exact = self.finite_logs[1] * both + p_weight * self.exact_u * self.p_gradient
+        return jnp.where(self.close, exact, super().scale_gradient())

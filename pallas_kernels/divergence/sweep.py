@@ -1,0 +1,84 @@
+"""The contract between the divergences' maths and what runs it.
+
+The maths is a *program*: a function of a `Sweep`, which it calls once for each pass that it needs over the
+classes. It never sees a block, a ref or a grid, so the TPU kernels and XLA run the very same code.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from pallas_kernels import arguments
+
+Row = dict[str, jax.Array]  # Per-row values, each a float32 column that broadcasts against the classes.
+
+
+class Out(NamedTuple):
+    """What one pass gives."""
+
+    totals: tuple[jax.Array, ...] = ()  # Reduced over the classes into columns.
+    arrays: tuple[jax.Array, ...] = ()  # Kept, class by class.
+
+
+class Combine(NamedTuple):
+    pair: Callable[[jax.Array, jax.Array], jax.Array]
+    axis: Callable[..., jax.Array]
+    identity: float
+
+
+SUM = Combine(jnp.add, jnp.sum, 0.0)
+MAX = Combine(jnp.maximum, jnp.max, -float("inf"))
+
+
+class Sweep(Protocol):
+    def __call__(self, step: Callable[..., Out], row: Row, totals: int, combine: Combine = SUM) -> Out:
+        """Applies `step(row, *inputs)` to float32 chunks of the inputs, and combines its `totals` totals."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A computation on rows.
+
+    Attributes:
+      name: the kernel's name in profiles.
+      run: `run(sweep, row)` makes the passes.
+      totals: how many columns it returns.
+      dtypes: the dtypes in which its arrays are stored.
+      one_pass: whether it is a single summing pass, and so may be given a slice of the classes at a time.
+      cost: roughly its vector operations and transcendentals per class, for XLA's scheduler.
+    """
+
+    name: str
+    run: Callable[[Sweep, Row], Out]
+    totals: int
+    dtypes: tuple[DTypeLike, ...] = ()
+    one_pass: bool = True
+    cost: tuple[int, int] = (8, 1)
+
+
+def anywhere(flags: jax.Array) -> Any:
+    """Whether a column of zeros and ones holds a one."""
+    return jnp.max(flags) > 0
+
+
+def in_slabs(
+    run: Callable[..., Out], height: int, program: Program, inputs: Sequence[jax.Array], row: Row
+) -> Out:
+    """`run(inputs, row)`, on `height` rows at a time."""
+    rows, classes = inputs[0].shape
+
+    def slab(i: jax.Array, out: Out) -> Out:
+        start = i * height  # Slicing clamps this, so the last slab overlaps its neighbour.
+        part = run(*jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, height), (inputs, row)))
+        return jax.tree.map(lambda x, y: lax.dynamic_update_slice_in_dim(x, y, start, 0), out, part)
+
+    empty = Out(
+        (jnp.zeros((rows, 1), jnp.float32),) * program.totals,
+        tuple(jnp.zeros((rows, classes), dtype) for dtype in program.dtypes),
+    )
+    return lax.fori_loop(0, -(-rows // height), slab, arguments.vary_together((empty, inputs))[0])

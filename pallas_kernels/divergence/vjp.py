@@ -1,0 +1,101 @@
+"""Joins each forward program to its backward one. Inputs are [rows, classes] and row values [rows, 1]."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.divergence import logits, probabilities, tpu, xla
+from pallas_kernels.divergence.config import DivergenceConfig
+from pallas_kernels.divergence.sweep import Out, Program, Row
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """All that is static in a call."""
+
+    backend: Backend
+    config: DivergenceConfig
+    beta: float = 0.0
+    log_target: bool = False
+    per_class: bool = False
+
+    def forward(self, program: Program, inputs: Sequence[jax.Array], row: Row) -> Out:
+        return self._run(program, inputs, row, (self.config.rows, self.config.classes))
+
+    def backward(self, program: Program, inputs: Sequence[jax.Array], row: Row) -> Out:
+        return self._run(program, inputs, row, (self.config.backward_rows, self.config.backward_classes))
+
+    def _run(self, program: Program, inputs: Sequence[jax.Array], row: Row, block: tpu.Block) -> Out:
+        if self.backend.implementation == "xla":
+            return xla.run(program, inputs, row)
+        return tpu.run(program, inputs, row, block, self.backend)
+
+
+@jax.tree_util.register_static
+class _Wanted(tuple[Any, ...]):
+    """For each argument, its dtype if it is being differentiated and otherwise None."""
+
+    @classmethod
+    def of(cls, *primals: Any) -> "_Wanted":
+        return cls(x.value.dtype if x is not None and x.perturbed else None for x in primals)
+
+    def spread(self, gradients: Sequence[jax.Array]) -> tuple[jax.Array | None, ...]:
+        remaining = iter(gradients)
+        return tuple(None if dtype is None else next(remaining) for dtype in self)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def from_probabilities(plan: Plan, log_q: jax.Array, target: jax.Array) -> jax.Array:
+    program = probabilities.forward(plan.log_target, plan.backend.chip, plan.per_class)
+    out = plan.forward(program, (log_q, target), {})
+    return (out.arrays or out.totals)[0]
+
+
+def _probabilities_forward(plan: Plan, log_q: Any, target: Any) -> tuple[jax.Array, Any]:
+    needed = (target.value, log_q.value) if target.perturbed else (target.value,)
+    return from_probabilities(plan, log_q.value, target.value), (needed, _Wanted.of(log_q, target))
+
+
+def _probabilities_backward(plan: Plan, saved: Any, cotangent: jax.Array) -> tuple[jax.Array | None, ...]:
+    inputs, wanted = saved
+    program = probabilities.backward(plan.log_target, plan.backend.chip, *wanted)
+    inputs, row = ((*inputs, cotangent), {}) if plan.per_class else (inputs, {"weight": cotangent})
+    return wanted.spread(plan.backward(program, inputs, row).arrays)
+
+
+from_probabilities.defvjp(_probabilities_forward, _probabilities_backward, symbolic_zeros=True)
+
+
+def _statistics(plan: Plan, q_logits: jax.Array, p_logits: jax.Array, scale: jax.Array | None) -> Row:
+    row = {} if scale is None else {"scale": scale}
+    out = plan.forward(logits.forward(plan.beta, plan.backend.chip), (q_logits, p_logits), row)
+    return row | dict(zip(logits.SAVED, out.totals, strict=True))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def from_logits(plan: Plan, q_logits: jax.Array, p_logits: jax.Array, scale: jax.Array | None) -> jax.Array:
+    """`scale` is 1/T, or None for 1."""
+    return logits.loss(_statistics(plan, q_logits, p_logits, scale), plan.beta)
+
+
+def _logits_forward(plan: Plan, q_logits: Any, p_logits: Any, scale: Any) -> tuple[jax.Array, Any]:
+    inputs = q_logits.value, p_logits.value
+    row = _statistics(plan, *inputs, scale and scale.value)
+    return logits.loss(row, plan.beta), (inputs, row, _Wanted.of(q_logits, p_logits, scale))
+
+
+def _logits_backward(plan: Plan, saved: Any, cotangent: jax.Array) -> tuple[jax.Array | None, ...]:
+    inputs, row, wanted = saved
+    program = logits.backward(plan.beta, plan.backend.chip, wanted[0], wanted[1], wanted[2] is not None)
+    out = plan.backward(program, inputs, logits.backward_row(row, cotangent, plan.beta))
+    skip = (cotangent == 0) | jnp.isinf(row["p_kl"])
+    scale = [jnp.where(skip, 0, cotangent * total / row["scale"]) for total in out.totals]
+    return wanted.spread([*out.arrays, *scale])
+
+
+from_logits.defvjp(_logits_forward, _logits_backward, symbolic_zeros=True)

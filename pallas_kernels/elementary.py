@@ -1,0 +1,49 @@
+"""Elementary functions that stay accurate on every TPU, in operations that Mosaic lowers."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
+
+from pallas_kernels.chips import Chip
+
+
+def fit(function: Callable[[np.ndarray], np.ndarray], degree: int, low: float, high: float) -> list[float]:
+    """Coefficients, highest first, of a polynomial that is nearly the best fit on [low, high].
+
+    An odd degree puts no node at the middle of the range, where our functions are 0/0.
+    """
+    series = Chebyshev.interpolate(function, degree, domain=[low, high])
+    return series.convert(kind=Polynomial).coef[::-1].tolist()
+
+
+def polynomial(coefficients: list[float], x: jax.Array) -> jax.Array:
+    return functools.reduce(lambda y, c: y * x + c, coefficients[2:], coefficients[0] * x + coefficients[1])
+
+
+_LOG1P = fit(lambda x: np.log1p(x) / x, 7, 0, 1)
+
+
+def _rough_log(chip: Chip) -> bool:
+    """v5e's log is 5e-4 off, thirty times worse than its exp."""
+    return chip.ulps.log > chip.ulps.exp
+
+
+def log(x: jax.Array, chip: Chip) -> jax.Array:
+    """log(x) for positive finite x, with a Newton step where the chip's exp is the better function."""
+    y = jnp.log(x)
+    return y + (x * jnp.exp(-y) - 1) if _rough_log(chip) else y
+
+
+def log1p(x: jax.Array, chip: Chip) -> jax.Array:
+    """log(1 + x) for x in [0, 1]."""
+    return x * polynomial(_LOG1P, x) if _rough_log(chip) else jnp.log1p(x)
+
+
+def reciprocal(x: jax.Array) -> jax.Array:
+    """1/x with a Newton step, since v5's division is up to 2e-5 off."""
+    y = 1 / x
+    return y + y * (1 - x * y)
