@@ -24,4 +24,6 @@ def resolve(implementation: Implementation) -> Backend:
     tpu = chips.current()
     if implementation == "auto":
         implementation = "tpu" if tpu else "xla"
+    if implementation == "tpu" and chips.emulated():
+        implementation = "interpret"
     return Backend(implementation, tpu or chips.TPUS["v6e"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +15,10 @@ class Ulps(NamedTuple):
 
     exp: float
     exp2: float
+    expm1: float
     log: float
     log1p: float
+    logistic: float
     tanh: float
     reciprocal: float
 
@@ -27,6 +30,8 @@ class Chip:
     name: str
     device_kind: str
     ulps: Ulps
+    hertz: float  # This and the latency of a copy from HBM are from XLA's `platform_info.py`.
+    latency_seconds: float
     info: pltpu.TpuInfo = dataclasses.field(compare=False, repr=False)
 
     @property
@@ -43,21 +48,25 @@ class Chip:
         return self.info.bf16_ops_per_second * self.info.num_cores
 
 
-def _tpu(name: str, device_kind: str, cores: int, ulps: Ulps) -> Chip:
-    return Chip(name, device_kind, ulps, pltpu.get_tpu_info_for_chip(pltpu.ChipVersion(name), cores))
+def _tpu(name: str, device_kind: str, cores: int, hertz: float, latency: float, ulps: Ulps) -> Chip:
+    return Chip(name, device_kind, ulps, hertz, latency, pltpu.get_tpu_info_for_chip(pltpu.ChipVersion(name), cores))
 
 
-CPU_ULPS = Ulps(1.5, 68.5, 1.5, 3, 5, 0.5)
+CPU_ULPS = Ulps(1.5, 68.5, 6.5, 1.5, 3, 2.5, 5, 0.5)
+GPU_ULPS = Ulps(2, 69, 1.5, 1, 1, 4, 5.5, 1)
 TPUS = {
     chip.name: chip
     for chip in (
-        _tpu("v5e", "TPU v5 lite", 1, Ulps(116, 141.5, 4030.5, 4034, 1365.5, 198)),
-        _tpu("v5p", "TPU v5p", 2, Ulps(109.5, 133, 62, 63, 92, 40)),
-        _tpu("v6e", "TPU v6 lite", 1, Ulps(64.5, 90, 2.5, 3, 1.5, 1.5)),
-        _tpu("7x", "TPU7x", 1, Ulps(65, 90, 2.5, 3, 1.5, 1.5)),
+        _tpu("v5e", "TPU v5 lite", 1, 1.5e9, 1.1e-6, Ulps(116, 141.5, 1772, 4030.5, 4034, 243, 1365.5, 198)),
+        _tpu("v5p", "TPU v5p", 2, 1.75e9, 0.7e-6, Ulps(109.5, 133, 1357.5, 62, 63, 124, 92, 40)),
+        _tpu("v6e", "TPU v6 lite", 1, 1.75e9, 0.6e-6, Ulps(64.5, 90, 3.5, 2.5, 3, 65.5, 1.5, 1.5)),
+        _tpu("7x", "TPU7x", 1, 2.2e9, 0.7e-6, Ulps(65, 90, 3.5, 2.5, 3, 64, 1.5, 1.5)),
     )
 }
 _OTHER_KINDS = {"TPU v5e": "v5e", "TPU v5": "v5p", "TPU v6e": "v6e"}
+
+# The device set by `targeting`, and whether it is only emulated. Unlike a mesh, this also holds inside `shard_map`.
+_TARGET = jax.make_user_context((None, False))
 
 
 def named(on: str) -> Chip:
@@ -68,7 +77,7 @@ def named(on: str) -> Chip:
 
 def _device() -> Any:
     """The device, abstract or real, that code traced here will run on."""
-    device = jax.sharding.get_abstract_mesh().abstract_device or jax.config.jax_default_device
+    device = _TARGET.value[0] or jax.sharding.get_abstract_mesh().abstract_device or jax.config.jax_default_device
     return jax.devices(device)[0] if device is None or isinstance(device, str) else device
 
 
@@ -84,13 +93,34 @@ def current() -> Chip | None:
     for chip in TPUS.values():
         if kind == chip.device_kind or _OTHER_KINDS.get(kind) == chip.name:
             return chip
-    return Chip(kind, kind, TPUS["v5e"].ulps, pltpu.get_tpu_info())  # No published errors: assume the worst.
+    # Another generation: take its own capacities, and assume the worst errors.
+    return dataclasses.replace(TPUS["v5e"], name=kind, device_kind=kind, info=pltpu.get_tpu_info())
 
 
-def targeting(on: str) -> contextlib.AbstractContextManager[object]:
+def ulps() -> Ulps:
+    """The errors of the device that code is being traced for."""
+    tpu = current()
+    return tpu.ulps if tpu else CPU_ULPS if platform() == "cpu" else GPU_ULPS
+
+
+def emulated() -> bool:
+    return _TARGET.value[1]
+
+
+@contextlib.contextmanager
+def targeting(on: str, emulated: bool = False) -> Iterator[None]:
     """A context in which code is traced for the TPU called `on`, on any machine."""
     chip, mesh = named(on), jax.sharding.get_abstract_mesh()
     device = AbstractDevice(chip.device_kind, chip.info.num_cores, "tpu")
-    return jax.sharding.use_abstract_mesh(
-        AbstractMesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=device)
-    )
+    mesh = AbstractMesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=device)
+    with _TARGET((device, emulated)), jax.sharding.use_abstract_mesh(mesh):
+        yield
+
+
+def rounding_like(on: str, emulated: bool = False) -> tuple[Ulps, contextlib.AbstractContextManager[None]]:
+    """For the tools that also know a GPU: the chip's errors, and the context to trace in."""
+    if on == "h100":
+        return GPU_ULPS, contextlib.nullcontext()
+    if on not in TPUS:
+        raise ValueError(f"on: expected one of {[*TPUS, 'h100']}, got {on!r}")
+    return TPUS[on].ulps, targeting(on, emulated)

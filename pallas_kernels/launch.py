@@ -37,9 +37,7 @@ def launch(
         grid=grid,
         in_specs=in_specs,
         out_specs=out_specs,
-        compiler_params=pltpu.CompilerParams(
-            dimension_semantics=semantics, vmem_limit_bytes=backend.chip.vmem_budget
-        ),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=semantics, vmem_limit_bytes=backend.chip.vmem_budget),
         cost_estimate=cost,
         interpret=interpret,
         name=name,

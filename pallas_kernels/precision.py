@@ -89,7 +89,7 @@ def round_to(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     return lax.reduce_precision(x, info.nexp, info.nmant)
 
 
-round_to.defjvp(lambda dtype, primals, tangents: (round_to(*primals, dtype), *tangents))
+round_to.defjvp(lambda dtype, primals, tangents: (round_to(primals[0], dtype), tangents[0]))
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)

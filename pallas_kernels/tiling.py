@@ -1,8 +1,11 @@
 """The shape of a TPU's registers, and arithmetic on tile sizes."""
 
 import dataclasses
+import math
+from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -22,6 +25,16 @@ def floor_power_of_two(n: int) -> int:
 def sublanes(*dtypes: DTypeLike) -> int:
     """The rows in one register of the narrowest of `dtypes`."""
     return SUBLANES * max(1, 4 // min(np.dtype(dtype).itemsize for dtype in dtypes))
+
+
+def nbytes(*arrays: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))
+
+
+def padded_bytes(shape: Sequence[Any], dtype: DTypeLike) -> Any:
+    """The size of an array once its last two axes fill whole tiles. Sizes may be NumPy arrays."""
+    *leading, rows, lanes = (1, 1, *shape)
+    return math.prod(leading) * round_up(rows, sublanes(dtype)) * round_up(lanes, LANES) * np.dtype(dtype).itemsize
 
 
 def check_multiples(config: Any, **multiples: int) -> None:

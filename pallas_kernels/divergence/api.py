@@ -48,15 +48,11 @@ def kl_div(
     arguments.one_of("reduction", reduction, (*REDUCTIONS, "none", "mean", "batchmean"))
     shape, where = inputs[0].shape, _where(where, inputs[0])
     static = {"log_target": arguments.flag("log_target", log_target), "per_class": reduction == "none"}
-    losses = _apply(
-        vjp.from_probabilities, _plan(inputs, implementation, config, False, **static), inputs, ()
-    )
+    losses = _apply(vjp.from_probabilities, _plan(inputs, implementation, config, False, **static), inputs, ())
     if reduction == "none":
         return reduce_rows(losses, None if where is None else where[..., None], "rows")
     if reduction == "mean" or reduction == "batchmean":
-        return reduce_rows(losses, where, "sum") / float(
-            max(math.prod(shape) if reduction == "mean" else shape[0], 1)
-        )
+        return reduce_rows(losses, where, "sum") / float(max(math.prod(shape) if reduction == "mean" else shape[0], 1))
     return reduce_rows(losses, where, reduction)
 
 
@@ -86,9 +82,7 @@ def kl_div_with_logits(
       implementation: "auto", "tpu", "interpret" or "xla".
       config: tile sizes; None picks them.
     """
-    inputs = _pair(
-        kl_div_with_logits.policy, policy, student_logits=student_logits, teacher_logits=teacher_logits
-    )
+    inputs = _pair(kl_div_with_logits.policy, policy, student_logits=student_logits, teacher_logits=teacher_logits)
     beta = float(arguments.flag("reverse", reverse))
     return _from_logits(inputs, beta, temperature, where, reduction, implementation, config)
 
@@ -129,9 +123,7 @@ def _pair(declared: PrecisionPolicy, policy: PrecisionPolicy | None, **named: Ar
     if b.shape != a.shape:
         raise ValueError(f"{second}: expected the shape of {first}, {a.shape}, got {b.shape}")
     operand = precision.resolve(declared, policy, a.dtype, b.dtype).operand_dtype
-    inputs = [
-        x.astype(jnp.float32) if x.dtype == jnp.float16 else x for x in inputs
-    ]  # A TPU cannot load float16.
+    inputs = [x.astype(jnp.float32) if x.dtype == jnp.float16 else x for x in inputs]  # A TPU cannot load float16.
     return [x if operand in (x.dtype, jnp.float32) else precision.round_to(x, operand) for x in inputs]
 
 
@@ -176,9 +168,7 @@ def _from_logits(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _apply(
-    kernel: Callable[..., jax.Array], plan: vjp.Plan, inputs: list[jax.Array], scalars: Any
-) -> jax.Array:
+def _apply(kernel: Callable[..., jax.Array], plan: vjp.Plan, inputs: list[jax.Array], scalars: Any) -> jax.Array:
     """Calls `kernel` on matrices, with each scalar as a column."""
     shape = inputs[0].shape
     result_shape = shape if plan.per_class else shape[:-1]

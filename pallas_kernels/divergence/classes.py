@@ -115,11 +115,11 @@ class CloseClasses(Classes):
     @cached_property
     def p_ratio(self) -> jax.Array:
         exact = self.exact_u + self._exact_q_ratio if self.beta else self.exact_u
-        return jnp.where(self.close, exact, Classes.p_ratio.func(self))
+        return jnp.where(self.close, exact, super().p_ratio)
 
     @cached_property
     def q_ratio(self) -> jax.Array:
-        return jnp.where(self.close, self._exact_q_ratio, Classes.q_ratio.func(self))
+        return jnp.where(self.close, self._exact_q_ratio, super().q_ratio)
 
     @cached_property
     def _p_log_ratio(self) -> jax.Array:
@@ -150,7 +150,7 @@ class CloseClasses(Classes):
 
     @cached_property
     def q_gradient(self) -> jax.Array:
-        return Classes.q_gradient.func(self) if self.beta else self.gap
+        return super().q_gradient if self.beta else self.gap
 
     def scale_gradient(self) -> jax.Array:
         """The two gradients cancel to first order in u; their sum, written with the terms, does not."""

@@ -27,14 +27,10 @@ class DivergenceConfig:
     backward_classes: int
 
     def __post_init__(self) -> None:
-        tiling.check_multiples(
-            self, rows=SUBLANES, classes=LANES, backward_rows=SUBLANES, backward_classes=LANES
-        )
+        tiling.check_multiples(self, rows=SUBLANES, classes=LANES, backward_rows=SUBLANES, backward_classes=LANES)
 
 
-def default(
-    rows: int, classes: int, dtypes: Sequence[DTypeLike], chip: Chip, whole_rows: bool
-) -> DivergenceConfig:
+def default(rows: int, classes: int, dtypes: Sequence[DTypeLike], chip: Chip, whole_rows: bool) -> DivergenceConfig:
     """Blocks of a few microseconds' traffic, of whole rows if the forward pass wants them and they fit."""
     fewest = tiling.sublanes(*dtypes)
     width = tiling.round_up(classes, LANES)

@@ -66,9 +66,7 @@ def anywhere(flags: jax.Array) -> Any:
     return jnp.max(flags) > 0
 
 
-def in_slabs(
-    run: Callable[..., Out], height: int, program: Program, inputs: Sequence[jax.Array], row: Row
-) -> Out:
+def in_slabs(run: Callable[..., Out], height: int, program: Program, inputs: Sequence[jax.Array], row: Row) -> Out:
     """`run(inputs, row)`, on `height` rows at a time."""
     rows, classes = inputs[0].shape
 

@@ -37,9 +37,7 @@ def run(program: Program, inputs: Sequence[jax.Array], row: Row, block: Block, b
         return call(program, SUM, inputs, row)
 
     def sweep(step: Callable[..., Out], row: Row, totals: int, combine: Combine = SUM) -> Out:
-        one = dataclasses.replace(
-            program, run=lambda sweep, row: sweep(step, row, totals, combine), totals=totals
-        )
+        one = dataclasses.replace(program, run=lambda sweep, row: sweep(step, row, totals, combine), totals=totals)
         return call(one, combine, inputs, row)
 
     return program.run(sweep, row)
@@ -66,9 +64,7 @@ def _call(
         row_spec = pl.BlockSpec((None, *packed_row.shape[1:]), lambda i, j: (i, jnp.int32(0), jnp.int32(0)))
     if program.totals:
         totals = jax.ShapeDtypeStruct((*grid, SUBLANES, height), jnp.float32)
-        totals_spec = pl.BlockSpec(
-            (None, None, SUBLANES, height), lambda i, j: (i, j, jnp.int32(0), jnp.int32(0))
-        )
+        totals_spec = pl.BlockSpec((None, None, SUBLANES, height), lambda i, j: (i, j, jnp.int32(0), jnp.int32(0)))
     arrays = [jax.ShapeDtypeStruct((rows, classes), dtype) for dtype in program.dtypes]
     arrays, totals = launch(
         functools.partial(tpu_kernel.body, program, tuple(row), classes),
@@ -83,7 +79,7 @@ def _call(
         cost=pl.CostEstimate(
             flops=program.cost[0] * rows * classes,
             transcendentals=program.cost[1] * rows * classes,
-            bytes_accessed=sum(x.size * x.dtype.itemsize for x in (*inputs, *arrays)),
+            bytes_accessed=tiling.nbytes(inputs, arrays),
         ),
     )
     columns = (combine.axis(totals[:, :, i], axis=1).reshape(-1, 1)[:rows] for i in range(program.totals))

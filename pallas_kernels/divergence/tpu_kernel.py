@@ -39,9 +39,7 @@ class _BlockSweep:
         self.is_last: Any = True
         if classes > block:
             self.is_last = pl.program_id(1) == classes // block
-            self.chunks = jnp.where(
-                self.is_last, jnp.int32(classes % block // self.width), jnp.int32(self.chunks)
-            )
+            self.chunks = jnp.where(self.is_last, jnp.int32(classes % block // self.width), jnp.int32(self.chunks))
 
     def _visit(self, step: Callable[..., Out], row: Row, columns: Any) -> tuple[jax.Array, ...]:
         out = step(row, *(ref[:, columns].astype(jnp.float32) for ref in self.in_refs))

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels import wanted
 from pallas_kernels.backend import Backend
 from pallas_kernels.divergence import logits, probabilities, tpu, xla
 from pallas_kernels.divergence.config import DivergenceConfig
@@ -36,19 +37,6 @@ class Plan:
         return tpu.run(program, inputs, row, block, self.backend)
 
 
-@jax.tree_util.register_static
-class _Wanted(tuple[Any, ...]):
-    """For each argument, its dtype if it is being differentiated and otherwise None."""
-
-    @classmethod
-    def of(cls, *primals: Any) -> "_Wanted":
-        return cls(x.value.dtype if x is not None and x.perturbed else None for x in primals)
-
-    def spread(self, gradients: Sequence[jax.Array]) -> tuple[jax.Array | None, ...]:
-        remaining = iter(gradients)
-        return tuple(None if dtype is None else next(remaining) for dtype in self)
-
-
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def from_probabilities(plan: Plan, log_q: jax.Array, target: jax.Array) -> jax.Array:
     program = probabilities.forward(plan.log_target, plan.backend.chip, plan.per_class)
@@ -57,15 +45,17 @@ def from_probabilities(plan: Plan, log_q: jax.Array, target: jax.Array) -> jax.A
 
 
 def _probabilities_forward(plan: Plan, log_q: Any, target: Any) -> tuple[jax.Array, Any]:
-    needed = (target.value, log_q.value) if target.perturbed else (target.value,)
-    return from_probabilities(plan, log_q.value, target.value), (needed, _Wanted.of(log_q, target))
+    inputs, marks = wanted.split(log_q, target)
+    return from_probabilities(plan, *inputs), (inputs, marks)
 
 
 def _probabilities_backward(plan: Plan, saved: Any, cotangent: jax.Array) -> tuple[jax.Array | None, ...]:
-    inputs, wanted = saved
-    program = probabilities.backward(plan.log_target, plan.backend.chip, *wanted)
+    (log_q, target), marks = saved
+    dtypes = wanted.dtypes(marks)
+    program = probabilities.backward(plan.log_target, plan.backend.chip, *dtypes)
+    inputs: tuple[jax.Array, ...] = (target,) if dtypes[1] is None else (target, log_q)
     inputs, row = ((*inputs, cotangent), {}) if plan.per_class else (inputs, {"weight": cotangent})
-    return wanted.spread(plan.backward(program, inputs, row).arrays)
+    return wanted.spread(marks, plan.backward(program, inputs, row).arrays)
 
 
 from_probabilities.defvjp(_probabilities_forward, _probabilities_backward, symbolic_zeros=True)
@@ -84,18 +74,19 @@ def from_logits(plan: Plan, q_logits: jax.Array, p_logits: jax.Array, scale: jax
 
 
 def _logits_forward(plan: Plan, q_logits: Any, p_logits: Any, scale: Any) -> tuple[jax.Array, Any]:
-    inputs = q_logits.value, p_logits.value
-    row = _statistics(plan, *inputs, scale and scale.value)
-    return logits.loss(row, plan.beta), (inputs, row, _Wanted.of(q_logits, p_logits, scale))
+    values, marks = wanted.split(q_logits, p_logits, scale)
+    row = _statistics(plan, *values)
+    return logits.loss(row, plan.beta), (values[:2], row, marks)
 
 
 def _logits_backward(plan: Plan, saved: Any, cotangent: jax.Array) -> tuple[jax.Array | None, ...]:
-    inputs, row, wanted = saved
-    program = logits.backward(plan.beta, plan.backend.chip, wanted[0], wanted[1], wanted[2] is not None)
+    inputs, row, marks = saved
+    q_dtype, p_dtype, scale_dtype = wanted.dtypes(marks)
+    program = logits.backward(plan.beta, plan.backend.chip, q_dtype, p_dtype, scale_dtype is not None)
     out = plan.backward(program, inputs, logits.backward_row(row, cotangent, plan.beta))
     skip = (cotangent == 0) | jnp.isinf(row["p_kl"])
     scale = [jnp.where(skip, 0, cotangent * total / row["scale"]) for total in out.totals]
-    return wanted.spread([*out.arrays, *scale])
+    return wanted.spread(marks, [*out.arrays, *scale])
 
 
 from_logits.defvjp(_logits_forward, _logits_backward, symbolic_zeros=True)

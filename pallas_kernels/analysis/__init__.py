@@ -1,0 +1,1 @@
+"""Tools that read a traced function: one jaxpr walker, and what stands on it."""

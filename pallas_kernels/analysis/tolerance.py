@@ -1,0 +1,177 @@
+"""Derives a tolerance for each element of a result, by carrying rounding errors through the reference.
+
+Every value has two errors, in units of float32's roundoff. `variance` holds independent roundings, which add as
+√length. `bias` holds what may all lean one way and so adds linearly: a chip's documented error in exp or log, and
+any error that a broadcast has shared among elements.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.analysis import dots, walker
+from pallas_kernels.analysis.primitives import MOVES, SUMS, names
+from pallas_kernels.analysis.walker import Eqn
+from pallas_kernels.chips import Ulps
+from pallas_kernels.precision import PrecisionPolicy, roundoff
+
+_UNIT = roundoff(jnp.float32)
+_SIGMAS = 4  # For each of kernel and reference. Their sum is passed by chance less than once in 1e10 elements.
+_FLOOR = 1e-25  # The squares of smaller errors underflow.
+
+_EXACT = names("abs ceil clamp convert_element_type floor max min neg round sign")
+_ROUNDED = names("add add_any integer_pow mul one_minus_square reduce_precision square sub")
+_FUNCTIONS = names("cos div erf erfc exp exp2 expm1 log log1p logistic pow rsqrt sin sqrt tanh")
+
+
+class Noisy(NamedTuple):
+    """A value and its errors, which are None if it is exact."""
+
+    value: Any
+    variance: Any = None
+    bias: Any = None
+
+    def filled(self) -> "Noisy":
+        if self.variance is not None or not _is_float(self.value):
+            return self
+        return Noisy(self.value, jnp.zeros_like(self.value), jnp.zeros_like(self.value))
+
+    def shared_by(self, size: int) -> "Noisy":
+        """Copies of one error do not average out."""
+        if self.variance is None or jnp.size(self.value) >= size:
+            return self
+        return Noisy(self.value, jnp.zeros_like(self.value), self.bias + _SIGMAS * jnp.sqrt(self.variance))
+
+
+def _is_float(x: Any) -> bool:
+    return jnp.issubdtype(jnp.result_type(x), jnp.floating)
+
+
+def _noisy(value: jax.Array, variance: Any, bias: Any) -> Noisy:
+    """Errors are dropped where they are not finite, which is at masked elements."""
+    errors = (jnp.broadcast_to(x, value.shape).astype(value.dtype) for x in (variance, bias))
+    return Noisy(value, *(lax.select(lax.is_finite(x), x, lax.full_like(x, 0)) for x in errors))
+
+
+def _push(eqn: Eqn, args: Sequence[Noisy], tangents: dict[int, Any]) -> list[Any]:
+    """The equation's derivative, applied to a tangent for some of its operands."""
+
+    def apply(moved: dict[int, Any]) -> list[Any]:
+        return walker.bind(eqn, [moved.get(i, x.value) for i, x in enumerate(args)])
+
+    return jax.jvp(apply, ({i: jnp.asarray(args[i].value) for i in tangents},), (tangents,))[1]
+
+
+def _push_all(eqn: Eqn, args: Sequence[Noisy], part: Callable[[Noisy], Any]) -> list[Any]:
+    return _push(eqn, args, {i: part(x.filled()) for i, x in enumerate(args) if _is_float(x.value)})
+
+
+class _Errors(walker.Walker[Noisy]):
+    def __init__(self, policy: PrecisionPolicy, ulps: Ulps) -> None:
+        self.policy, self.ulps = policy, ulps
+
+    def constant(self, value: Any) -> Noisy:
+        return Noisy(value)
+
+    def primitive(self, eqn: Eqn, args: list[Noisy]) -> Sequence[Noisy]:
+        name, outs = eqn.primitive.name, walker.bind(eqn, [x.value for x in args])
+        exact = all(x.variance is None for x in args)
+        # A maximum counts as exact: it is nearly always a softmax's shift, which cancels.
+        if name == "reduce_max" or not any(map(_is_float, outs)) or not any(_is_float(x.value) for x in args):
+            return [Noisy(out) for out in outs]
+        if name in MOVES | _EXACT and exact:
+            return [Noisy(out) for out in outs]
+        if name in MOVES:
+            args = [x.shared_by(outs[0].size) for x in args] if name == "broadcast_in_dim" else args
+            errors = _push_all(eqn, args, lambda x: x.variance), _push_all(eqn, args, lambda x: x.bias)
+            return [Noisy(*x) if _is_float(x[0]) else Noisy(x[0]) for x in zip(outs, *errors, strict=True)]
+        if name in SUMS:
+            return [self._sum(eqn, args, outs[0])]
+        if name in ("conv_general_dilated", "dot_general"):
+            return [self._product(eqn, args, outs[0])]
+        if name in _EXACT | _ROUNDED | _FUNCTIONS:
+            return [self._elementwise(eqn, args, outs[0])]
+        raise NotImplementedError(f"reference: cannot derive a tolerance through `{name}`; write it without that")
+
+    def _elementwise(self, eqn: Eqn, args: list[Noisy], out: jax.Array) -> Noisy:
+        name = eqn.primitive.name
+        variance: Any = 0 if name in _EXACT else out * out / 3
+        bias: Any = 0
+        if name in _FUNCTIONS:
+            unlisted = {"erfc": 157, "pow": self.ulps.exp + self.ulps.log}.get(name, 8.5)  # On the worst chip.
+            bias = 2 * getattr(self.ulps, "reciprocal" if name == "div" else name, unlisted) * jnp.abs(out)
+        for i, x in enumerate(x.shared_by(out.size) for x in args):
+            if x.variance is not None:
+                slope = _push(eqn, args, {i: jnp.ones_like(x.value)})[0]
+                variance, bias = variance + x.variance * slope * slope, bias + x.bias * jnp.abs(slope)
+        return _noisy(out, variance, bias)
+
+    def _accumulation(self, length: Any, total: jax.Array, squares: Any) -> jax.Array:
+        """The variance of `length` roundings of partial sums that grow from 0 to their final size."""
+        return (roundoff(self.policy.accumulation_dtype) / _UNIT) ** 2 * length / 9 * (total * total + squares)
+
+    def _sum(self, eqn: Eqn, args: list[Noisy], out: jax.Array) -> Noisy:
+        def summed(part: Callable[[Noisy], Any]) -> jax.Array:
+            return _push_all(eqn, args, part)[0]
+
+        length: Any = jnp.size(args[0].value) // max(out.size, 1)
+        if eqn.primitive.name != "reduce_sum":
+            length = summed(lambda x: jnp.ones_like(x.value))
+        rounding = self._accumulation(length, out, summed(lambda x: x.value * x.value))
+        return _noisy(out, summed(lambda x: x.variance) + rounding, summed(lambda x: x.bias))
+
+    def _operand(self, x: Noisy) -> Noisy:
+        """An operand as the MXU rounds it. One that is exact and fits bfloat16 loses nothing."""
+        rounding = (self.policy.dot_roundoff / _UNIT) ** 2 / 3 * x.value * x.value
+        if x.variance is None:
+            return x._replace(variance=jnp.where(lax.reduce_precision(x.value, 8, 7) == x.value, 0, rounding))
+        return x._replace(variance=x.variance + rounding)
+
+    def _product(self, eqn: Eqn, args: list[Noisy], out: jax.Array) -> Noisy:
+        def dot(a: jax.Array, b: jax.Array) -> jax.Array:
+            return walker.bind(eqn, [a, b])[0]
+
+        a, b = map(self._operand, args)
+        a2, b2 = a.value * a.value, b.value * b.value
+        length = dots.contraction(eqn)
+        own = self._accumulation(length, jnp.zeros((), out.dtype), a2)
+        variance = dot(a.variance + own, b2) + dot(a2, b.variance) + self._accumulation(length, out, 0)
+        biases = [] if a.bias is None else [dot(a.bias, jnp.abs(b.value))]
+        biases += [] if b.bias is None else [dot(jnp.abs(a.value), b.bias)]
+        return _noisy(out, variance, sum(biases))
+
+    def on_stop_gradient(self, eqn: Eqn, args: list[Noisy]) -> Sequence[Noisy]:
+        return args
+
+    def _filled(self, jaxpr: Any, args: Sequence[Noisy]) -> list[Noisy]:
+        return [x.filled() for x in self.walk(jaxpr, args)]
+
+    def on_cond(self, eqn: Eqn, args: list[Noisy]) -> Sequence[Noisy]:
+        branches = [lambda jaxpr=jaxpr: self._filled(jaxpr, args[1:]) for jaxpr in eqn.params["branches"]]
+        return lax.switch(args[0].value, branches)
+
+    def on_scan(self, eqn: Eqn, args: list[Noisy]) -> Sequence[Noisy]:
+        consts, carry, scanned = walker.scan_operands(eqn, args)
+
+        def step(carry: list[Noisy], x: list[Noisy]) -> tuple[list[Noisy], list[Noisy]]:
+            out = self.walk(eqn.params["jaxpr"], [*consts, *carry, *x])
+            return [x.filled() for x in out[: len(carry)]], out[len(carry) :]
+
+        start = [x.filled() for x in carry]
+        carry, stacked = lax.scan(step, start, scanned, eqn.params["length"], eqn.params["reverse"])
+        return [*carry, *stacked]
+
+
+def derive(reference: Callable[..., Any], args: Any, policy: PrecisionPolicy, ulps: Ulps) -> tuple[Any, Any]:
+    """`reference(*args)`, and how far a correct float32 result under `policy` may be from each element."""
+    jaxpr, shapes = jax.make_jaxpr(reference, return_shape=True)(*args)
+    outs = _Errors(policy, ulps).walk(jaxpr, [Noisy(x) for x in jax.tree.leaves(args)])
+
+    def tolerance(x: Noisy) -> Any:
+        return _FLOOR if x.variance is None else 2 * _UNIT * (_SIGMAS * jnp.sqrt(x.variance) + x.bias) + _FLOOR
+
+    tree: Any = jax.tree.structure(shapes)
+    return tree.unflatten([x.value for x in outs]), tree.unflatten(map(tolerance, outs))

@@ -1,0 +1,31 @@
+"""Pieces that the float32 references share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels import precision
+from pallas_kernels.precision import PrecisionPolicy
+
+_BATCH_ELEMENTS = 2**23
+
+
+def operand(x: jax.Array, policy: PrecisionPolicy | None) -> jax.Array:
+    """`x` in float32, rounded as an explicit policy asks."""
+    x = jnp.asarray(x, jnp.float32)
+    return x if policy is None or policy.operand_dtype == jnp.float32 else precision.round_to(x, policy.operand_dtype)
+
+
+def by_rows(function: Callable[..., Any], arrays: tuple[Any, ...], row_elements: int) -> Any:
+    """`function(*arrays)`, whose rows are independent, in batches small enough to check real sizes in memory."""
+    batch = max(_BATCH_ELEMENTS // row_elements, 1)
+    if len(arrays[0]) <= batch:
+        return function(*arrays)
+
+    def one(row: Any) -> Any:
+        return jax.tree.map(lambda x: x[0], function(*jax.tree.map(lambda x: x[None], row)))
+
+    return lax.map(jax.checkpoint(one), arrays, batch_size=batch)

@@ -1,0 +1,6 @@
+"""Every op. Tests, the bridge and the benchmarks run over this table."""
+
+from pallas_kernels.divergence import spec as divergence
+from pallas_kernels.spec import KernelSpec
+
+KERNELS: dict[str, KernelSpec] = {spec.name: spec for spec in (*divergence.SPECS,)}

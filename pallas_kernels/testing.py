@@ -1,0 +1,174 @@
+"""Checks a kernel, ours or yours, against a plain float32 reference.
+
+The tolerance is not a setting. It is derived for each element from the reference and the policy; see
+`docs/precision.md`.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.pallas import tpu as pltpu
+
+from pallas_kernels import arguments, calls, chips, private
+from pallas_kernels.analysis import tolerance
+from pallas_kernels.calls import Arrays, Call, Inputs
+from pallas_kernels.precision import FP32, PrecisionPolicy
+
+__all__ = ["Check", "Comparison", "assert_matches", "compare", "strict_interpreter"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """One output or gradient. `budget_used` is its worst element's error over that element's tolerance."""
+
+    name: str
+    dtype: str
+    expected_dtype: str
+    max_error: float
+    budget_used: float
+
+    @property
+    def passed(self) -> bool:
+        return self.dtype == self.expected_dtype and self.budget_used <= 1
+
+    def __str__(self) -> str:
+        dtype = self.dtype + (f" (expected {self.expected_dtype})" if self.dtype != self.expected_dtype else "")
+        return f"{self.name}: {dtype}, error {self.max_error:.2g}, {self.budget_used:.1%} of its tolerance"
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """The checks, the kernel's `output`, and `rerun`, which repeats its compiled forward and backward pass."""
+
+    checks: tuple[Check, ...]
+    output: Any = dataclasses.field(repr=False)
+    rerun: Callable[[], Any] = dataclasses.field(repr=False)
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+    @property
+    def budget_used(self) -> float:
+        return max(check.budget_used for check in self.checks)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.checks))
+
+
+def compare(
+    kernel: Callable[..., Any],
+    reference: Callable[..., Any],
+    inputs: Inputs,
+    *,
+    policy: PrecisionPolicy = FP32,
+    output_dtypes: Any = None,
+    gradients: bool = True,
+    seed: int = 0,
+    options: dict[str, Any] | None = None,
+) -> Comparison:
+    """Compares values, dtypes and the gradient of every float input.
+
+    Args:
+      kernel: the function under test. It runs under `jit`, with whatever matmul precision is ambient.
+      reference: the plain formula in `jax.numpy`. It gets float32 inputs, and matmul precision "highest".
+      inputs: a tuple of positional or a dict of keyword arguments for both. Those that are not arrays are static.
+      policy: the rounding that `kernel` is allowed.
+      output_dtypes: the dtype of each output, if not all are the policy's. A gradient has its input's dtype.
+      gradients: False for a kernel that has no backward pass.
+      seed: seeds the random cotangent.
+      options: keywords for `kernel` alone.
+    """
+    call, arrays = calls.bind(kernel, inputs, **options or {})
+    plain = calls.bind(reference, inputs)[0]
+    arrays = jax.tree.map(functools.partial(arguments.array, "inputs"), arrays)
+    with jax.default_matmul_precision("highest"):
+        shapes = jax.eval_shape(lambda arrays: plain(_widened(arrays)), arrays)
+    chex.assert_trees_all_equal_shapes(jax.eval_shape(call, arrays), shapes)
+    dtypes = jax.tree.map(lambda _: policy.output_dtype, shapes) if output_dtypes is None else output_dtypes
+    rng = np.random.default_rng(seed)
+    cotangent = jax.tree.map(lambda x, dtype: jnp.asarray(rng.standard_normal(x.shape).astype(dtype)), shapes, dtypes)
+    wrt = None if gradients else ()
+
+    expected, allowed = _expect(plain, policy, chips.ulps(), wrt, arrays, cotangent)
+    rerun = functools.partial(_run, call, wrt, arrays, cotangent)
+    got = rerun()
+    wanted = dtypes, {key: jax.tree.map(lambda x: x.dtype, arrays[key]) for key in got[1]}
+    rows = zip(*map(jax.tree.leaves, (got, expected, allowed, wanted)), strict=True)
+    checks = tuple(
+        Check(name, x.dtype.name, np.dtype(dtype).name, *map(float, _errors(x, y, room, np.dtype(dtype))))
+        for name, (x, y, room, dtype) in zip(_names(got), rows, strict=True)
+    )
+    return Comparison(checks, got[0], rerun)
+
+
+def assert_matches(
+    kernel: Callable[..., Any], reference: Callable[..., Any], inputs: Inputs, **keywords: Any
+) -> Comparison:
+    """`compare`, raising an AssertionError that lists every check unless all pass."""
+    result = compare(kernel, reference, inputs, **keywords)
+    message = "The kernel does not match its reference:\n" + str(result)
+    for check in result.checks:
+        chex.assert_equal(check.dtype, check.expected_dtype, custom_message=message, include_default_message=False)
+        chex.assert_scalar_in(check.budget_used, 0, 1, custom_message=message, include_default_message=False)
+    return result
+
+
+@contextlib.contextmanager
+def strict_interpreter() -> Iterator[None]:
+    """Runs Pallas TPU kernels on two simulated cores, with NaN-filled memory. A race raises.
+
+    Wait for results inside the block. The check covers the last kernel that ran on JAX 0.10, and each on later
+    versions.
+    """
+    with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(detect_races=True, num_cores_or_threads=2)):
+        try:
+            yield
+            if private.last_kernel_raced():
+                raise AssertionError("The interpreter found a race between cores.")
+        finally:
+            pltpu.reset_tpu_interpret_mode_state()
+
+
+def _widened(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.astype(jnp.float32) if calls.is_float(x) else x, tree)
+
+
+def _with_gradients(call: Call, wrt: tuple[()] | None, arrays: Arrays, cotangent: Any) -> Any:
+    return call.with_gradients(arrays, cotangent) if wrt is None else (call(arrays), {})
+
+
+_run = jax.jit(_with_gradients, static_argnums=(0, 1))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _expect(call: Call, policy: PrecisionPolicy, ulps: chips.Ulps, wrt: tuple[()] | None, *args: Any) -> Any:
+    with jax.default_matmul_precision("highest"):
+        return tolerance.derive(functools.partial(_with_gradients, call, wrt), _widened(args), policy, ulps)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _errors(got: jax.Array, expected: jax.Array, allowed: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+    """The largest error and share of tolerance. Infinities must be equal, and a NaN never passes."""
+    info = jnp.finfo(dtype)
+    allowed += float(info.eps) * jnp.abs(expected) + float(info.smallest_subnormal)  # The result's last place.
+    error = jnp.where(got == expected, 0, jnp.abs(got.astype(jnp.float32) - expected))
+    share = jnp.where(error == 0, 0, error / allowed)
+    worst = (jnp.max(jnp.where(jnp.isnan(x), jnp.inf, x), initial=0) for x in (error, share))
+    return next(worst), next(worst)
+
+
+def _names(result: tuple[Any, Arrays]) -> Iterator[str]:
+    for (part, *path), _ in jax.tree.leaves_with_path(result):
+        if part.idx == 0:
+            yield "output" + jax.tree_util.keystr(tuple(path))
+        else:
+            key = path[0].key
+            yield f"grad {key if isinstance(key, str) else f'argument {key}'}" + jax.tree_util.keystr(tuple(path[1:]))

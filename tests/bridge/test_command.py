@@ -1,0 +1,108 @@
+import dataclasses
+import json
+import subprocess
+import sys
+
+import pytest
+
+from pallas_kernels import chips, registry
+from pallas_kernels.precision import FP32, declares
+from pallas_kernels.spec import Control, Work
+from tpu_bridge import devices, runner
+
+KL = registry.KERNELS["kl_div"]
+
+
+def test_as_a_real_process():
+    command = [
+        sys.executable,
+        "-m",
+        "tpu_bridge",
+        "--kernel",
+        "kl_div",
+        "--input",
+        "sample",
+        "--output",
+        "json",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    report = json.loads(done.stdout)
+    (result,) = report["results"]
+    assert (report["format"], report["device"]["platform"], done.stderr) == (1, "cpu", "")
+    assert [result[key] for key in ("kernel", "policy", "implementation", "status")] == [
+        "kl_div",
+        "FP32",
+        "interpret",
+        "pass",
+    ]
+    assert 0 < result["budget_used"] < 1 and result["time"]["on"] == "interpreter"
+    assert [check["name"] for check in result["checks"]] == ["output", "grad log_predictions", "grad targets"]
+    assert result["lowers"] == dict.fromkeys(chips.TPUS, True)
+    assert result["loss"]["values"] == pytest.approx([0.426707011, 0.055935267], rel=2e-6)
+
+
+def test_table(bridge):
+    outcome = bridge("--kernel", "kl_div", "--policy", "bf16", "--shape", "3x200", "--seed", 5)
+    assert outcome.code == 0
+    for text in ("3x200", "policy BF16", "interpret", "PASS", "grad targets", "in the interpreter", "7x yes"):
+        assert text in outcome.out
+
+
+def test_list_kernels(bridge):
+    assert all(name in bridge("--list-kernels").out for name in registry.KERNELS)
+    assert bridge("--list-kernels", "--output=json").json["kernels"][0]["required"] == [
+        "log_predictions",
+        "targets",
+    ]
+
+
+def test_controls_pass_only_if_caught(bridge, monkeypatch):
+    spec = dataclasses.replace(KL, controls=(*KL.controls, Control("harmless", KL.function)))
+    monkeypatch.setitem(registry.KERNELS, "kl_div", spec)
+    outcome = bridge("--kernel=kl_div", "--controls", "--output=json")
+    assert outcome.code == 1
+    assert [result["status"] for result in outcome.json["results"]] == ["pass"] * len(KL.controls) + ["fail"]
+
+
+def test_a_mismatch_or_a_crash_fails_and_the_rest_go_on(bridge, monkeypatch):
+    @declares(FP32)
+    def nan(**inputs):
+        return KL.function(**inputs) * float("nan")
+
+    @declares(FP32)
+    def crash(**inputs):
+        raise RuntimeError("Mosaic failed to compile\nand said much more")
+
+    for op in (nan, crash):
+        monkeypatch.setitem(registry.KERNELS, op.__name__, dataclasses.replace(KL, function=op))
+    outcome = bridge("--kernel=crash,nan,kl_div", "--output=json")
+    results = outcome.json["results"]
+    assert outcome.code == 1 and [result["status"] for result in results] == ["fail", "fail", "pass"]
+    assert results[0]["error"] == "RuntimeError: Mosaic failed to compile" and results[1]["budget_used"] is None
+
+
+def test_the_race_against_xla_that_accelerators_get():
+    assert runner.race(KL, KL.inputs(), "interpret")["speedup_over_xla"] > 0
+    with chips.targeting("v5e"):
+        assert devices.share_of_peak(Work(hbm_bytes=820_000_000), seconds=2e-3) == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        ("--kernel=kl", "got 'kl'"),
+        ("--kernal=kl_div", "kernal"),
+        ("kl_div", "only flags"),
+        ("--shape=big", "got 'big'"),
+        ("--kernel=jsd --shape=1x2x3", "rows x classes"),
+        ("--shape=0x5", "positive"),
+        ("--shape=1000000x1000000", "at most 2 GiB"),
+        ("--policy=fp64", "got 'fp64'"),
+        ("--implementation=tpu", "needs a TPU"),
+        ("--output=xml", "table|json"),
+        ("--seed=-1", "seed"),
+        ("--input=sample --shape=2x2", "cannot be combined"),
+    ],
+)
+def test_bad_usage(bridge, argv, message):
+    assert bridge(*argv.split()).refused(message)

@@ -1,0 +1,102 @@
+import io
+import zipfile
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from tpu_bridge import files, inputs
+
+P = np.float32([[0.5, 0.25, 0.25], [0.125, 0.125, 0.75]])
+GOOD = {"log_predictions": np.float32([[-1, -1, -1.328125]] * 2), "targets": P}  # All exact in bfloat16.
+
+
+def save(path, arrays):
+    save_file(arrays, path) if path.suffix == ".safetensors" else np.savez_compressed(path, **arrays)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("suffix", "change"),
+    [
+        *((suffix, dtype) for suffix in (".npz", ".safetensors") for dtype in ("float64", "float16", "bfloat16")),
+        (".npz", ">f4"),
+        (".npz", "fortran"),
+    ],
+)
+def test_forms_that_users_save(tmp_path, suffix, change):
+    arrays = {k: np.asfortranarray(x) if change == "fortran" else x.astype(jnp.dtype(change)) for k, x in GOOD.items()}
+    extra = {"tokens": np.arange(2)} if suffix == ".safetensors" else {"notes": np.array([{"pickled": 1}])}
+    (case,) = inputs.from_file([], save(tmp_path / f"data{suffix}", arrays | extra))
+    assert case.spec.name == "kl_div" and case.load().keys() == GOOD.keys()
+    for name, x in case.load().items():
+        np.testing.assert_array_equal(np.float32(x), GOOD[name])
+
+
+def test_optional_arguments_are_used(bridge, tmp_path):
+    logits = {
+        "student_logits": 2 * np.log([[0.4, 0.6], [np.nan, 1]]),
+        "teacher_logits": 2 * np.log([[0.9, 0.1]] * 2),
+    }
+    options = {
+        "where": np.array([1, 0]),
+        "temperature": np.array([2]),
+        "beta": np.array(0.1),
+        "reverse": np.ones(1),
+    }
+    outcome = bridge(
+        "--input", save(tmp_path / "x.safetensors", logits | options), "--output=json", "--implementation=xla"
+    )
+    losses = {result["kernel"]: result["loss"]["mean"] for result in outcome.json["results"]}
+    assert outcome.code == 0 and losses == pytest.approx({"kl_div_with_logits": 0.750684, "jsd": 0.049920}, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"log_predictions": P - 100}, "use kl_div_with_logits"),
+        ({"targets": 9 * P}, "use kl_div_with_logits"),
+        ({"log_predictions": P}, "take their log"),
+        ({"targets": np.log(P)}, "log_target=True"),
+        ({"targets": P * np.nan}, "targets: expected finite"),
+        ({"targets": P.T}, "targets: expected the shape"),
+        ({"targets": np.array(["[bold]a"])}, "targets: expected an array of numbers"),
+        ({"targets": np.array([{}])}, "never loaded"),
+        ({"where": np.array([0.5, 1])}, "where: expected booleans"),
+    ],
+)
+def test_wrong_content(bridge, tmp_path, change, message):
+    assert bridge("--input", save(tmp_path / "x.npz", GOOD | change)).refused(message)
+
+
+def test_wrong_keys(bridge, tmp_path):
+    path = save(tmp_path / "x.npz", {"student_logits": P, "teacher_logits": P, "\x1b[2J\n": P})
+    outcome = bridge("--kernel=kl_div", "--input", path)
+    assert outcome.refused("fit --kernel kl_div_with_logits,jsd") and "\x1b" not in outcome.err
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".safetensors"])
+def test_damaged_files(bridge, tmp_path, suffix):
+    path = save(tmp_path / f"x{suffix}", GOOD)
+    whole = path.read_bytes()
+    for content in (b"", b"text", whole[:-30]):
+        path.write_bytes(content)
+        assert bridge("--input", path).refused("cannot read")
+    assert bridge("--input", tmp_path / f"absent{suffix}").refused("no file")
+    assert bridge("--input", tmp_path / "x.pt").refused("expected a .npz or .safetensors")
+
+
+def test_too_large_is_refused_before_inflating(bridge, tmp_path, monkeypatch):
+    path = save(tmp_path / "x.npz", GOOD | {"targets": np.zeros(2**20)})
+    monkeypatch.setattr(files, "LIMIT_BYTES", 2**20)
+    monkeypatch.setattr(zipfile.ZipFile, "open", pytest.fail)
+    assert bridge("--input", path).refused("expected at most")
+
+
+def test_a_header_that_claims_more_than_it_holds(bridge, tmp_path):
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": (2**40,)})
+    with zipfile.ZipFile(tmp_path / "x.npz", "w") as archive:
+        archive.writestr("targets.npy", header.getvalue())
+    assert bridge("--input", tmp_path / "x.npz").refused("its header says")

@@ -1,0 +1,29 @@
+"""The float32 references against NumPy float64."""
+
+import jax
+import numpy as np
+
+from pallas_kernels import FP32, calls, chips
+from pallas_kernels.analysis import tolerance
+from tests import oracles
+from tests.helpers import every_kernel, small_inputs
+
+
+@every_kernel
+def test_reference_matches_float64(spec):
+    call, arrays = calls.bind(spec.reference, small_inputs(spec, "float32"))
+    oracle = calls.Call(getattr(oracles, spec.name), call.static)
+    exact = {name: np.asarray(x, np.float64 if calls.is_float(x) else None) for name, x in arrays.items()}
+    rng = np.random.default_rng(0)
+    expected = oracle(exact)
+    cotangent = rng.standard_normal(expected.shape).astype(np.float32)
+    derive = jax.jit(lambda *args: tolerance.derive(call.with_gradients, args, FP32, chips.CPU_ULPS))
+    (value, gradients), (value_room, gradient_room) = jax.tree.map(np.asarray, derive(arrays, cotangent))
+
+    assert np.all(np.abs(value - expected) <= value_room)
+    for name, gradient in gradients.items():
+        step = 1e-6 * exact[name] * rng.standard_normal(gradient.shape)
+        ahead, behind = (oracle(exact | {name: exact[name] + sign * step}) for sign in (1, -1))
+        slope = np.vdot(cotangent, ahead - behind) / 2
+        room = np.sum(gradient_room[name] * np.abs(step))
+        assert abs(np.vdot(gradient, step) - slope) <= room < abs(slope) / 10, name

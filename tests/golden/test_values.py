@@ -1,0 +1,54 @@
+"""Values, dtypes and gradients of every op against its reference."""
+
+import jax.numpy as jnp
+import pytest
+
+import pallas_kernels as pk
+from pallas_kernels import testing
+from pallas_kernels.registry import KERNELS
+from tests.helpers import check, every_implementation, every_kernel, small_inputs
+
+
+@every_kernel
+@every_implementation
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_matches_reference(spec, implementation, dtype):
+    check(spec, small_inputs(spec, dtype), implementation=implementation, config=spec.small_config)
+
+
+@every_kernel
+@every_implementation
+def test_float16_beside_bfloat16_loses_nothing(spec, implementation):
+    inputs, first = small_inputs(spec, "bfloat16"), spec.operands[0]
+    inputs = inputs | {first: small_inputs(spec, "float16")[first]}
+    assert spec.resolved_policy(inputs).name == "FP32"
+    check(spec, inputs, implementation=implementation)
+
+
+@every_kernel
+@every_implementation
+def test_an_explicit_policy_narrows(spec, implementation):
+    inputs = small_inputs(spec, "float32")
+    narrowed = check(spec, inputs | {"policy": pk.BF16}, implementation=implementation).output
+    assert not jnp.array_equal(narrowed, spec.reference(**inputs).astype(narrowed.dtype))
+
+
+CONTROLS = {f"{spec.name}: {c.name}": (spec, c) for spec in KERNELS.values() for c in spec.controls}
+
+
+@pytest.mark.parametrize(("spec", "control"), CONTROLS.values(), ids=CONTROLS)
+def test_control_is_caught(spec, control):
+    inputs = control.inputs(spec)
+    options = {"implementation": "xla"}
+    assert control.caught(
+        testing.compare(control.function, spec.reference, inputs, policy=spec.resolved_policy(inputs), options=options)
+    )
+
+
+@every_kernel
+def test_zeros_do_not_pass_for_any_gradient(spec):
+    inputs = small_inputs(spec)
+    found = testing.compare(
+        lambda **x: 0 * spec.function(**x), spec.reference, inputs, policy=spec.resolved_policy(inputs)
+    )
+    assert min(check.budget_used for check in found.checks) > 10

@@ -1,0 +1,48 @@
+"""What the suites share."""
+
+import functools
+
+import jax
+import pytest
+from jax.extend import core
+
+from pallas_kernels import calls, chips, testing
+from pallas_kernels.registry import KERNELS
+
+every_kernel = pytest.mark.parametrize("spec", KERNELS.values(), ids=KERNELS)
+every_implementation = pytest.mark.parametrize("implementation", ["interpret", "xla"])
+every_tpu = pytest.mark.parametrize("on", chips.TPUS)
+
+
+@functools.cache
+def small_inputs(spec, dtype=None):
+    return spec.inputs(dtype=dtype)
+
+
+def check(spec, inputs, function=None, **options):
+    """Asserts that the op, or `function` in its place, matches the op's reference."""
+    return testing.assert_matches(
+        function or spec.function,
+        spec.reference,
+        inputs,
+        policy=spec.resolved_policy(inputs),
+        options=options,
+    )
+
+
+def training_step(spec, inputs, wrt=None, **options):
+    """A function of the arrays that gives the output and the gradients of `wrt`, and those arrays."""
+    call, arrays = calls.bind(spec.function, inputs, **options)
+    return functools.partial(call.with_gradients, wrt=wrt), arrays
+
+
+def equations(function, *args):
+    """Every equation that `function` traces to, however deeply nested."""
+
+    def inside(jaxpr):
+        for eqn in jaxpr.eqns:
+            yield eqn
+            for nested in core.jaxprs_in_params(eqn.params):
+                yield from inside(nested)
+
+    return list(inside(jax.make_jaxpr(function)(*args).jaxpr))

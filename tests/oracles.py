@@ -1,0 +1,31 @@
+"""Each op in NumPy float64, sharing no code with the package. The functions are named after the ops."""
+
+import numpy as np
+
+
+def log_softmax(x):
+    x = x - x.max(-1, keepdims=True)
+    return x - np.log(np.exp(x).sum(-1, keepdims=True))
+
+
+def kl_div(log_predictions, targets):
+    return (targets * (np.log(targets) - log_predictions)).sum(-1)
+
+
+def _kl(log_p, log_q):
+    """Σ p·(e^−u − 1 + u), which stays accurate for divergences too small even for float64's plain sum."""
+    with np.errstate(invalid="ignore"):
+        u = log_p - log_q
+        return np.where(log_p == -np.inf, np.exp(log_q), np.exp(log_p) * (np.expm1(-u) + u)).sum(-1)
+
+
+def jsd(student_logits, teacher_logits, beta=0.5, temperature=1.0):
+    log_q, log_p = (log_softmax(np.asarray(x, np.float64) / temperature) for x in (student_logits, teacher_logits))
+    if beta in (0, 1):
+        return _kl(log_q, log_p) if beta else _kl(log_p, log_q)
+    log_m = np.logaddexp(log_p + np.log(beta), log_q + np.log1p(-beta))
+    return beta * _kl(log_p, log_m) + (1 - beta) * _kl(log_q, log_m)
+
+
+def kl_div_with_logits(student_logits, teacher_logits, temperature=1.0):
+    return jsd(student_logits, teacher_logits, 0, temperature)

@@ -1,0 +1,82 @@
+"""The public checker, on kernels that are not ours."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import pallas_kernels as pk
+from pallas_kernels import references, testing
+
+RNG = np.random.default_rng(0)
+A, B = RNG.standard_normal((32, 512), np.float32), RNG.standard_normal((512, 16), np.float32)
+
+
+def bf16_matmul(a, b):
+    return jnp.dot(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
+
+
+def test_the_policy_sets_the_tolerance():
+    used = [
+        testing.compare(bf16_matmul, jnp.dot, (A, B), policy=policy, output_dtypes=jnp.float32).budget_used
+        for policy in (pk.BF16, pk.BF16X3, pk.FP32)
+    ]
+    assert 0.1 < used[0] < 1 < used[1] < used[2]
+
+
+def test_a_bf16_accumulator_is_caught_under_bf16():
+    def running(x):
+        return lax.scan(lambda total, row: (total + row, None), jnp.zeros_like(x[0]), x)[0]
+
+    x = (B.astype(jnp.bfloat16),)
+    testing.assert_matches(lambda x: x.sum(0), running, x, policy=pk.BF16)
+    with pytest.raises(AssertionError, match=r"output: bfloat16, error .* of its tolerance"):
+        testing.assert_matches(running, lambda x: x.sum(0), x, policy=pk.BF16)
+
+
+def test_a_wrong_dtype_fails_though_the_values_are_equal():
+    with pytest.raises(AssertionError, match=r"float32 \(expected bfloat16\)"):
+        testing.assert_matches(jnp.negative, jnp.negative, (A,), policy=pk.BF16)
+
+
+def test_a_tiny_gradient_is_still_checked():
+    found = testing.compare(lambda x: lax.stop_gradient(1e-12 * x), lambda x: 1e-12 * x, {"x": A})
+    assert {check.name: check.passed for check in found.checks} == {"output": True, "grad x": False}
+
+
+def test_nan_never_passes_and_infinities_must_be_equal():
+    def passes(got, expected):
+        return testing.compare(lambda x: x + got, lambda x: x + expected, (A,), gradients=False).passed
+
+    assert passes(np.inf, np.inf)
+    assert not any(passes(*pair) for pair in [(np.nan, np.nan), (np.nan, 0), (1.0, np.inf), (-np.inf, np.inf)])
+
+
+def test_a_wrong_shape_is_refused():
+    with pytest.raises(AssertionError, match="shape"):
+        testing.compare(lambda x: x.sum(1, keepdims=True), lambda x: x.sum(1), (A,))
+
+
+def test_the_reference_is_pinned_and_the_kernel_is_not():
+    seen = {}
+
+    def spy(name):
+        return lambda x: seen.update({name: jax.config.jax_default_matmul_precision}) or x
+
+    testing.compare(spy("kernel"), spy("reference"), (A,))
+    assert seen == {"kernel": None, "reference": "highest"}
+
+
+def test_pytrees_branches_and_batched_references():
+    def plain(params, x):
+        rows = references.by_rows(lambda x: jnp.tanh(x @ params["w"]), (x,), row_elements=2**20)
+        return lax.cond(x[0, 0] > 0, jnp.sin, jnp.cos, rows)
+
+    found = testing.assert_matches(lambda params, x: jnp.sin(jnp.tanh(x @ params["w"])), plain, ({"w": B / 30}, A))
+    assert [check.name for check in found.checks] == ["output", "grad argument 0['w']", "grad argument 1"]
+
+
+def test_an_unknown_operation_is_named():
+    with pytest.raises(NotImplementedError, match="atan"):
+        testing.compare(jnp.arctan, jnp.arctan, (A,))

@@ -1,0 +1,55 @@
+"""What can be known of the TPU kernels without a TPU."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from pallas_kernels import backend, chips, testing
+from pallas_kernels.analysis import lowering
+from tests.helpers import check, every_kernel, every_tpu, small_inputs, training_step
+
+
+@every_kernel
+def test_strict_interpreter(spec):
+    with testing.strict_interpreter():
+        check(spec, small_inputs(spec), implementation="tpu", config=spec.small_config)
+
+
+def test_strict_interpreter_catches_a_race():
+    def kernel(out_ref):
+        pltpu.sync_copy(out_ref.at[pl.ds(8, 8)], out_ref.at[pl.ds(0, 8)])
+
+    parallel = pltpu.CompilerParams(dimension_semantics=("parallel",))
+    out = jax.ShapeDtypeStruct((16, 128), jnp.float32)
+    with pytest.raises(Exception, match=r"(?i)race"), testing.strict_interpreter():
+        spec = pl.BlockSpec(memory_space=pl.ANY)
+        pl.pallas_call(kernel, out, grid=(2,), out_specs=spec, compiler_params=parallel)().block_until_ready()
+
+
+@every_kernel
+@every_tpu
+def test_lowers_at_a_real_size(spec, on):
+    index = list(chips.TPUS).index(on)
+    inputs = spec.abstract_inputs(spec.real_shapes[index % len(spec.real_shapes)], ("float32", "bfloat16")[index % 2])
+    lowering.lower(*training_step(spec, inputs), on=on)
+
+
+@every_kernel
+def test_lowers_with_x64_and_float16(spec):
+    with jax.enable_x64():
+        lowering.lower(*training_step(spec, spec.abstract_inputs(dtype="float16"), config=spec.small_config), on="v5e")
+
+
+@every_kernel
+def test_tpu_does_not_fall_back_on_a_cpu(spec):
+    with pytest.raises(ValueError, match="interpret"):
+        spec.function(**small_inputs(spec), implementation="tpu")
+
+
+@every_tpu
+def test_auto_follows_the_device(on):
+    assert backend.resolve("auto").implementation == "xla"
+    with chips.targeting(on):
+        assert backend.resolve("auto") == backend.Backend("tpu", chips.TPUS[on])

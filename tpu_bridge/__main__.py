@@ -1,0 +1,86 @@
+"""Checks the kernels on this machine: python -m tpu_bridge [--kernel kl_div] [--input FILE].
+
+Exits with 0 if all pass, 1 on a mismatch, and 2 on bad usage or a bad file.
+"""
+
+import json
+import re
+import sys
+from typing import NoReturn
+
+from absl import app, flags, logging
+from rich.console import Console
+
+from pallas_kernels.backend import IMPLEMENTATIONS
+from pallas_kernels.precision import PRESETS
+from tpu_bridge import inputs, report
+from tpu_bridge.errors import UsageError, one_line
+from tpu_bridge.runner import run
+
+KERNEL = flags.DEFINE_list("kernel", [], "Kernels to run, separated by commas. Default: all that fit the input.")
+LIST = flags.DEFINE_bool("list-kernels", False, "List the kernels, their policies, shapes and input keys.")
+SHAPE = flags.DEFINE_string("shape", None, "Sizes such as 64x32000. Default: small ones, or real ones on a TPU.")
+POLICY = flags.DEFINE_string("policy", None, f"One of {', '.join(PRESETS)}. Default: none is passed.")
+IMPLEMENTATION = flags.DEFINE_enum("implementation", None, IMPLEMENTATIONS, "Default: tpu on a TPU, else interpret.")
+INPUT = flags.DEFINE_string("input", None, "A .npz or .safetensors file, keyed by argument name; or 'sample'.")
+OUTPUT = flags.DEFINE_enum("output", "table", ["table", "json"], "What to print.")
+SEED = flags.DEFINE_integer("seed", 0, "Seeds the generated inputs and the cotangent.")
+CONTROLS = flags.DEFINE_bool("controls", False, "Run deliberately wrong variants; each must be caught.")
+
+
+def _refuse(error: Exception | str) -> NoReturn:
+    print(f"tpu_bridge: {one_line(error)}", file=sys.stderr)
+    sys.exit(2)
+
+
+def parse(argv: list[str]) -> list[str]:
+    try:
+        rest = flags.FLAGS(argv)
+    except flags.Error as error:
+        _refuse(error)
+    if rest[1:]:
+        _refuse(f"expected only flags, got {rest[1]!r}; see --help")
+    return rest
+
+
+def _shape(text: str | None) -> tuple[int, ...] | None:
+    if text is None:
+        return None
+    sizes = re.split(r"\s*[x×,]\s*", text.lower().strip("()[] "))
+    if not all(size.isdecimal() and len(size) < 19 for size in sizes):
+        raise UsageError(f"shape: expected sizes such as 64x32000, got {text!r}")
+    return tuple(map(int, sizes))
+
+
+def main(_: list[str]) -> int:
+    if not flags.FLAGS["verbosity"].present:
+        logging.set_verbosity(logging.WARNING)  # absl's default would print JAX's search for accelerators.
+    as_json = OUTPUT.value == "json"
+    if LIST.value:
+        kernels = inputs.listing()
+        if as_json:
+            print(json.dumps({"format": report.FORMAT, "kernels": kernels}, indent=1))
+        else:
+            Console().print(report.kernels_table(kernels))
+        return 0
+    try:
+        outcome = run(
+            KERNEL.value,
+            shape=_shape(SHAPE.value),
+            policy=POLICY.value,
+            implementation=IMPLEMENTATION.value,  # type: ignore[arg-type]
+            input=inputs.SAMPLE if INPUT.value == "sample" else INPUT.value,
+            controls=CONTROLS.value,
+            seed=SEED.value,
+        )
+    except UsageError as error:
+        _refuse(error)
+    if as_json:
+        print(outcome.to_json())
+    else:
+        Console(width=None if sys.stdout.isatty() else 120).print(outcome)
+    return 0 if outcome.passed else 1
+
+
+if __name__ == "__main__":
+    app.run(main, flags_parser=parse)

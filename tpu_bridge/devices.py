@@ -1,0 +1,37 @@
+"""The device that the bridge runs on."""
+
+from typing import Any
+
+import jax
+
+from pallas_kernels import backend, chips
+from pallas_kernels.backend import Implementation
+from pallas_kernels.spec import Work
+from tpu_bridge.errors import UsageError, blaming
+
+
+def describe() -> dict[str, Any]:
+    device = jax.devices()[0]
+    return {
+        "platform": device.platform,
+        "kind": device.device_kind,
+        "count": jax.device_count(),
+        "jax": jax.__version__,
+    }
+
+
+def implementation(asked: Implementation | None) -> Implementation:
+    """By default the Pallas TPU kernel: compiled if there is a TPU, and interpreted if not."""
+    with blaming("bad option", ValueError):
+        chosen = backend.resolve(asked or ("tpu" if chips.current() else "interpret")).implementation
+    if chosen == "tpu" and not chips.current():
+        raise UsageError(f"implementation: 'tpu' needs a TPU, and this is a {chips.platform()}. Use 'interpret'.")
+    return chosen
+
+
+def share_of_peak(work: Work, seconds: float) -> float | None:
+    """The time that the chip's memory or matrix unit needs at the least, over the time taken."""
+    chip = chips.current()
+    if chip is None:
+        return None
+    return max(work.hbm_bytes / chip.hbm_bytes_per_second, work.matmul_flops / chip.bf16_flops_per_second) / seconds

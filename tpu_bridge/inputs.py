@@ -1,0 +1,118 @@
+"""Pairs each kernel with its arguments, generated or from a file."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from pallas_kernels import arguments, calls, chips
+from pallas_kernels.registry import KERNELS
+from pallas_kernels.spec import KernelSpec, Keywords, Shape
+from pallas_kernels.tiling import nbytes
+from tpu_bridge import files
+from tpu_bridge.errors import UsageError, blaming
+
+SAMPLE = Path(__file__).parent / "data" / "gpt2_sample.npz"
+_OWN_OPTIONS = ("policy", "implementation", "config")
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """`load` makes the arguments on demand, so that one case at a time is in memory."""
+
+    spec: KernelSpec
+    shape: Shape
+    load: Callable[[], Keywords]
+
+
+def named(names: Sequence[str]) -> list[KernelSpec]:
+    for name in names:
+        if name not in KERNELS:
+            raise UsageError(f"kernel: expected some of {', '.join(KERNELS)}, got {name!r}")
+    return [KERNELS[name] for name in dict.fromkeys(names)]
+
+
+def _check_arguments(spec: KernelSpec, inputs: Keywords) -> None:
+    """Lets the op's own checks speak before anything runs. Small arrays stay concrete so their values are seen."""
+    large = {name: x for name, x in inputs.items() if isinstance(x, jax.ShapeDtypeStruct | jax.Array) and x.ndim > 1}
+    jax.eval_shape(lambda large: spec.function(**inputs | large, implementation="xla"), large)
+
+
+def generated(names: Sequence[str], shape: Shape | None, dtype: Any, seed: int) -> list[Case]:
+    """With no names, every kernel whose shapes have as many axes as `shape`."""
+    specs = named(names) or [spec for spec in KERNELS.values() if not shape or len(shape) == len(spec.axes)]
+    if not specs:
+        raise UsageError(f"shape: no kernel takes {len(shape or ())} sizes; see --list-kernels")
+    cases = []
+    for spec in specs:
+        if shape:
+            if len(shape) != len(spec.axes) or min(shape) < 1:
+                raise UsageError(f"shape: {spec.name} expects positive {' x '.join(spec.axes)}, got {shape}")
+            files.check_size("shape", max(shape))
+            with blaming("shape", ValueError):
+                abstract = spec.abstract_inputs(shape, dtype)
+                files.check_size("shape", nbytes(calls.bind(spec.function, abstract)[1]))
+                _check_arguments(spec, abstract)
+        sizes = [shape] if shape else spec.real_shapes if chips.current() else [spec.small_shape]
+        cases += [Case(spec, size, functools.partial(spec.inputs, size, dtype, seed)) for size in sizes]
+    return cases
+
+
+def _parameters(spec: KernelSpec) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(spec.function).parameters
+    return {name: parameter for name, parameter in parameters.items() if name not in _OWN_OPTIONS}
+
+
+def _missing(spec: KernelSpec, keys: Sequence[str]) -> list[str]:
+    return [name for name, p in _parameters(spec).items() if p.default is p.empty and name not in keys]
+
+
+def _argument(parameter: inspect.Parameter, x: np.ndarray) -> Any:
+    """A stored array as the op wants it. Tensor formats keep flags and masks as numbers, and scalars as [1]."""
+    name, default = parameter.name, parameter.default
+    if (name in ("where", "mask") or isinstance(default, bool)) and x.dtype != bool and np.isin(x, (0, 1)).all():
+        x = x != 0
+    if isinstance(default, int | float | str) and x.size == 1:
+        x = x.reshape(())
+    if "ArrayLike" not in str(parameter.annotation) and "jax.Array" not in str(parameter.annotation):
+        return tuple(x.tolist()) if x.ndim else x.item()
+    with np.errstate(over="ignore"):  # A float64 mask of -1e300 is meant as -inf.
+        return arguments.array(name, x)
+
+
+def from_file(names: Sequence[str], path: Path) -> list[Case]:
+    """With no names, every kernel whose arguments the file holds."""
+    specs = named(names) or list(KERNELS.values())
+    arrays, keys = files.read(path, {name for spec in specs for name in _parameters(spec)})
+    fitting = [spec for spec in KERNELS.values() if not _missing(spec, keys)]
+    specs = specs if names else fitting or specs[:1]
+    cases = []
+    for spec in specs:
+        if missing := _missing(spec, keys):
+            hint = f"They fit --kernel {','.join(s.name for s in fitting)}." if fitting else "See --list-kernels."
+            shown = f"{keys[:12]}{' and more' * (len(keys) > 12)}"
+            raise UsageError(f"{str(path)!r}: {spec.name} needs the keys {missing}, and the file has {shown}. {hint}")
+        with blaming(repr(str(path)), ValueError, TypeError):
+            inputs = {name: _argument(p, arrays[name]) for name, p in _parameters(spec).items() if name in arrays}
+            _check_arguments(spec, inputs)
+            spec.check_data(inputs)
+        cases.append(Case(spec, inputs[spec.operands[0]].shape, inputs.copy))
+    return cases
+
+
+def listing() -> list[dict[str, Any]]:
+    return [
+        {
+            "kernel": spec.name,
+            "policy": spec.function.policy.name,
+            "shape": list(spec.axes),
+            "required": _missing(spec, ()),
+            "optional": [name for name in _parameters(spec) if name not in _missing(spec, ())],
+        }
+        for spec in KERNELS.values()
+    ]
