@@ -1,5 +1,11 @@
 """TPU kernels whose numerics are declared, enforced, and checkable on a laptop."""
 
+from pallas_kernels.analysis.audit import audit
+from pallas_kernels.analysis.costs import Estimate
+from pallas_kernels.analysis.emulate import emulate
+from pallas_kernels.analysis.estimate import estimate
+from pallas_kernels.analysis.findings import Finding, Findings
+from pallas_kernels.analysis.preflight import preflight
 from pallas_kernels.divergence.api import jsd, kl_div, kl_div_with_logits
 from pallas_kernels.divergence.config import DivergenceConfig
 from pallas_kernels.precision import BF16, BF16X3, FP32, PrecisionPolicy
@@ -9,8 +15,15 @@ __all__ = [
     "BF16X3",
     "FP32",
     "DivergenceConfig",
+    "Estimate",
+    "Finding",
+    "Findings",
     "PrecisionPolicy",
+    "audit",
+    "emulate",
+    "estimate",
     "jsd",
     "kl_div",
     "kl_div_with_logits",
+    "preflight",
 ]

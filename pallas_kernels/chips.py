@@ -47,11 +47,17 @@ class Chip:
     def bf16_flops_per_second(self) -> float:
         return self.info.bf16_ops_per_second * self.info.num_cores
 
+    @property
+    def vector_ops_per_second(self) -> float:
+        """Assumes four operations on 8×128 registers per cycle."""
+        return 4 * self.info.num_sublanes * self.info.num_lanes * self.hertz * self.info.num_cores
+
 
 def _tpu(name: str, device_kind: str, cores: int, hertz: float, latency: float, ulps: Ulps) -> Chip:
     return Chip(name, device_kind, ulps, hertz, latency, pltpu.get_tpu_info_for_chip(pltpu.ChipVersion(name), cores))
 
 
+STEP_SECONDS = 0.35e-6  # The fixed cost of a grid step: the figure in common use, which no primary source confirms.
 CPU_ULPS = Ulps(1.5, 68.5, 6.5, 1.5, 3, 2.5, 5, 0.5)
 GPU_ULPS = Ulps(2, 69, 1.5, 1, 1, 4, 5.5, 1)
 TPUS = {

@@ -1,6 +1,23 @@
 """Every use of JAX's private modules."""
 
+from typing import Any
+
+from jax._src.interpreters import partial_eval
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call
+from jax.extend import core
+
+
+def expanded(closed: Any) -> Any:
+    """The closed jaxpr with JAX's high-level primitives, such as `searchsorted`, written out in ordinary ones."""
+    return partial_eval.lower_jaxpr2(closed) if closed.jaxpr.is_high else closed
+
+
+def without_dead_code(closed: Any) -> Any:
+    """The closed jaxpr without equations whose results are unused, which XLA deletes. It takes the same inputs."""
+    lifted = partial_eval.convert_constvars_jaxpr(closed.jaxpr)
+    body = partial_eval.dce_jaxpr(lifted, [True] * len(lifted.outvars), instantiate=True)[0]
+    count = len(closed.consts)
+    return core.ClosedJaxpr(body.replace(constvars=body.invars[:count], invars=body.invars[count:]), closed.consts)
 
 
 def last_kernel_raced() -> bool:

@@ -35,12 +35,14 @@ class Control:
       function: takes the op's arguments.
       numerical: whether its numbers must fail; otherwise its dtype must.
       dtype: the dtype of the inputs that show the fault, if not the declared one.
+      emulate: the chip to emulate unless another is asked for, if the fault does not show on a CPU.
     """
 
     name: str
     function: Callable[..., Any]
     numerical: bool = True
     dtype: DTypeLike | None = None
+    emulate: str | None = None
 
     def inputs(self, spec: "KernelSpec", shape: Shape | None = None, seed: int = 0) -> Keywords:
         return spec.inputs(shape, self.dtype, seed)
@@ -62,6 +64,7 @@ class KernelSpec:
       axes: what the numbers in a shape mean.
       small_shape: quick in the interpreter, yet ragged on every axis.
       small_config: tiles that give `small_shape` several steps on every grid axis.
+      config: `config(inputs)` gives the tiles that the op picks by default.
       make: `make(draw, shape, dtype)` gives the op's arguments.
       minimum: `minimum(inputs, backward)` is the least work for the output, or for that and the `trained` gradients.
       check_data: raises a ValueError if a user's arrays cannot be what they are called.
@@ -75,6 +78,7 @@ class KernelSpec:
     small_shape: Shape
     small_config: Any
     real_shapes: tuple[Shape, ...]
+    config: Callable[[Keywords], Any]
     make: Callable[[Draw, Shape, DTypeLike], Keywords]
     minimum: Callable[[Keywords, bool], Work]
     controls: tuple[Control, ...]

@@ -17,6 +17,7 @@ import numpy as np
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels import arguments, calls, chips, private
+from pallas_kernels.analysis import emulate as emulation
 from pallas_kernels.analysis import tolerance
 from pallas_kernels.calls import Arrays, Call, Inputs
 from pallas_kernels.precision import FP32, PrecisionPolicy
@@ -73,6 +74,7 @@ def compare(
     gradients: bool = True,
     seed: int = 0,
     options: dict[str, Any] | None = None,
+    emulate: str | None = None,
 ) -> Comparison:
     """Compares values, dtypes and the gradient of every float input.
 
@@ -85,6 +87,7 @@ def compare(
       gradients: False for a kernel that has no backward pass.
       seed: seeds the random cotangent.
       options: keywords for `kernel` alone.
+      emulate: a chip on which both are emulated, to see what the check would say there.
     """
     call, arrays = calls.bind(kernel, inputs, **options or {})
     plain = calls.bind(reference, inputs)[0]
@@ -97,8 +100,9 @@ def compare(
     cotangent = jax.tree.map(lambda x, dtype: jnp.asarray(rng.standard_normal(x.shape).astype(dtype)), shapes, dtypes)
     wrt = None if gradients else ()
 
-    expected, allowed = _expect(plain, policy, chips.ulps(), wrt, arrays, cotangent)
-    rerun = functools.partial(_run, call, wrt, arrays, cotangent)
+    ulps = chips.rounding_like(emulate)[0] if emulate else chips.ulps()
+    expected, allowed = _expect(plain, wrt, emulate, policy, ulps, arrays, cotangent)
+    rerun = functools.partial(_run, call, wrt, emulate, arrays, cotangent)
     got = rerun()
     wanted = dtypes, {key: jax.tree.map(lambda x: x.dtype, arrays[key]) for key in got[1]}
     rows = zip(*map(jax.tree.leaves, (got, expected, allowed, wanted)), strict=True)
@@ -145,13 +149,22 @@ def _with_gradients(call: Call, wrt: tuple[()] | None, arrays: Arrays, cotangent
     return call.with_gradients(arrays, cotangent) if wrt is None else (call(arrays), {})
 
 
-_run = jax.jit(_with_gradients, static_argnums=(0, 1))
+def _on(chip: str | None, function: Callable[..., Any]) -> Callable[..., Any]:
+    return emulation.emulate(function, chip) if chip else function
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _expect(call: Call, policy: PrecisionPolicy, ulps: chips.Ulps, wrt: tuple[()] | None, *args: Any) -> Any:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _run(call: Call, wrt: tuple[()] | None, chip: str | None, *args: Any) -> Any:
+    return _on(chip, functools.partial(_with_gradients, call, wrt))(*args)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
+def _expect(
+    call: Call, wrt: tuple[()] | None, chip: str | None, policy: PrecisionPolicy, ulps: chips.Ulps, *args: Any
+) -> Any:
+    plain = functools.partial(_with_gradients, call, wrt)
     with jax.default_matmul_precision("highest"):
-        return tolerance.derive(functools.partial(_with_gradients, call, wrt), _widened(args), policy, ulps)
+        return _on(chip, lambda args: tolerance.derive(plain, args, policy, ulps))(_widened(args))
 
 
 @functools.partial(jax.jit, static_argnums=3)

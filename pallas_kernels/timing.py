@@ -3,11 +3,12 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
 _SAMPLE_SECONDS = 0.01
+K = TypeVar("K")
 
 
 class Timing(NamedTuple):
@@ -25,7 +26,7 @@ def _sample(function: Callable[[], Any], calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def measure(functions: Mapping[str, Callable[[], Any]], rounds: int = 9) -> dict[str, Timing]:
+def measure(functions: Mapping[K, Callable[[], Any]], rounds: int = 9) -> dict[K, Timing]:
     """Warms each function, then takes turns so that drift hits all alike. Short calls are queued back to back."""
     calls = {}
     for name, function in functions.items():

@@ -4,9 +4,9 @@ import functools
 
 import jax
 import pytest
-from jax.extend import core
 
 from pallas_kernels import calls, chips, testing
+from pallas_kernels.analysis import walker
 from pallas_kernels.registry import KERNELS
 
 every_kernel = pytest.mark.parametrize("spec", KERNELS.values(), ids=KERNELS)
@@ -38,11 +38,4 @@ def training_step(spec, inputs, wrt=None, **options):
 
 def equations(function, *args):
     """Every equation that `function` traces to, however deeply nested."""
-
-    def inside(jaxpr):
-        for eqn in jaxpr.eqns:
-            yield eqn
-            for nested in core.jaxprs_in_params(eqn.params):
-                yield from inside(nested)
-
-    return list(inside(jax.make_jaxpr(function)(*args).jaxpr))
+    return list(walker.equations(jax.make_jaxpr(function)(*args)))

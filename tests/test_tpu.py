@@ -6,6 +6,7 @@ import pytest
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+import pallas_kernels as pk
 from pallas_kernels import backend, chips, testing
 from pallas_kernels.analysis import lowering
 from tests.helpers import check, every_kernel, every_tpu, small_inputs, training_step
@@ -30,10 +31,19 @@ def test_strict_interpreter_catches_a_race():
 
 @every_kernel
 @every_tpu
-def test_lowers_at_a_real_size(spec, on):
-    index = list(chips.TPUS).index(on)
-    inputs = spec.abstract_inputs(spec.real_shapes[index % len(spec.real_shapes)], ("float32", "bfloat16")[index % 2])
-    lowering.lower(*training_step(spec, inputs), on=on)
+def test_preflight_at_real_sizes(spec, on):
+    """Each shape is met on some chip, and the last on all."""
+    index, shapes = list(chips.TPUS).index(on), spec.real_shapes
+    for shape, dtype in ((shapes[index % len(shapes)], "bfloat16"), (shapes[-1], ("float32", "bfloat16")[index % 2])):
+        assert pk.preflight(*training_step(spec, spec.abstract_inputs(shape, dtype)), on=on).findings == []
+
+
+@every_kernel
+@pytest.mark.parametrize("on", ["v5e", "v6e"])
+def test_passes_under_emulation(spec, on):
+    """v5e has the worst functions, and v6e's tolerance is the tightest."""
+    inputs = small_inputs(spec, "float32")
+    testing.assert_matches(spec.function, spec.reference, inputs, policy=spec.resolved_policy(inputs), emulate=on)
 
 
 @every_kernel

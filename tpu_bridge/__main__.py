@@ -13,7 +13,7 @@ from rich.console import Console
 
 from pallas_kernels.backend import IMPLEMENTATIONS
 from pallas_kernels.precision import PRESETS
-from tpu_bridge import inputs, report
+from tpu_bridge import devices, inputs, report
 from tpu_bridge.errors import UsageError, one_line
 from tpu_bridge.runner import run
 
@@ -26,6 +26,8 @@ INPUT = flags.DEFINE_string("input", None, "A .npz or .safetensors file, keyed b
 OUTPUT = flags.DEFINE_enum("output", "table", ["table", "json"], "What to print.")
 SEED = flags.DEFINE_integer("seed", 0, "Seeds the generated inputs and the cotangent.")
 CONTROLS = flags.DEFINE_bool("controls", False, "Run deliberately wrong variants; each must be caught.")
+EMULATE = flags.DEFINE_enum("emulate", None, devices.EMULATED, "Round kernel and reference as this chip would.")
+TUNE = flags.DEFINE_bool("tune", False, "On a TPU: time and check other tiles, and print the best config=.")
 
 
 def _refuse(error: Exception | str) -> NoReturn:
@@ -72,6 +74,8 @@ def main(_: list[str]) -> int:
             input=inputs.SAMPLE if INPUT.value == "sample" else INPUT.value,
             controls=CONTROLS.value,
             seed=SEED.value,
+            emulate=EMULATE.value,
+            tune=TUNE.value,
         )
     except UsageError as error:
         _refuse(error)

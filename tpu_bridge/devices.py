@@ -1,5 +1,6 @@
 """The device that the bridge runs on."""
 
+import contextlib
 from typing import Any
 
 import jax
@@ -8,6 +9,8 @@ from pallas_kernels import backend, chips
 from pallas_kernels.backend import Implementation
 from pallas_kernels.spec import Work
 from tpu_bridge.errors import UsageError, blaming
+
+EMULATED = (*chips.TPUS, "h100")
 
 
 def describe() -> dict[str, Any]:
@@ -20,9 +23,16 @@ def describe() -> dict[str, Any]:
     }
 
 
-def implementation(asked: Implementation | None) -> Implementation:
+def implementation(asked: Implementation | None, emulate: str | None) -> Implementation:
     """By default the Pallas TPU kernel: compiled if there is a TPU, and interpreted if not."""
-    with blaming("bad option", ValueError):
+    if emulate and emulate not in EMULATED:
+        raise UsageError(f"emulate: expected one of {', '.join(EMULATED)}, got {emulate!r}")
+    if emulate and chips.platform() != "cpu":
+        raise UsageError("emulate: expected to run on a CPU, whose own rounding is known. Set JAX_PLATFORMS=cpu.")
+    with (
+        blaming("bad option", ValueError),
+        chips.rounding_like(emulate, True)[1] if emulate else contextlib.nullcontext(),
+    ):
         chosen = backend.resolve(asked or ("tpu" if chips.current() else "interpret")).implementation
     if chosen == "tpu" and not chips.current():
         raise UsageError(f"implementation: 'tpu' needs a TPU, and this is a {chips.platform()}. Use 'interpret'.")

@@ -49,10 +49,11 @@ def _describe(result: Result) -> Iterator[RenderableType]:
     if control and "error" not in result:
         verdict += f": control '{control}' was {'caught' if passed else 'NOT caught'}"
     setting = f"  {'x'.join(map(str, result['shape']))}  policy {result['policy']}  {result['implementation']}  "
+    setting += f"emulating {result['emulate']}  " if "emulate" in result else ""
     yield Text.assemble((result["kernel"], "bold"), setting, (verdict, "bold green" if passed else "bold red"))
     if "checks" in result:
         yield _checks(result["checks"])
-    for key, line in (("error", str), ("loss", _loss), ("time", _time), ("lowers", _lowers)):
+    for key, line in (("error", str), ("loss", _loss), ("time", _time), ("lowers", _lowers), ("tuning", _tuning)):
         if key in result:
             yield Text(f"  {key}: {line(result[key])}")
 
@@ -77,8 +78,8 @@ def _loss(loss: Result) -> str:
 
 def _time(time: Result) -> str:
     line = f"{time['seconds'] * 1e3:.3g} ms forward and backward, "
-    if time["on"] == "interpreter":
-        return line + "in the interpreter (not a TPU's speed)"
+    if time["on"] in ("interpreter", "emulator"):
+        return line + f"in the {time['on']} (not a chip's speed)"
     line += f"measured on the {time['on'].upper()}"
     if "speedup_over_xla" in time:
         line += f"; {time['speedup_over_xla']:.2f}x XLA's speed"
@@ -87,6 +88,12 @@ def _time(time: Result) -> str:
 
 def _lowers(lowers: dict[str, bool | str]) -> str:
     return ", ".join(f"{on} {'yes' if outcome is True else f'NO ({outcome})'}" for on, outcome in lowers.items())
+
+
+def _tuning(tuning: Result) -> str:
+    outcomes = (f"{x['config']}: " + (x.get("rejected") or f"{x['seconds'] * 1e6:.1f} µs") for x in tuning["tried"])
+    best = f"config=pk.{tuning['config']}" if tuning["config"] else "no tiles passed"
+    return "\n    ".join([f"{len(tuning['tried'])} candidates", *outcomes, f"fastest: {best}"])
 
 
 def kernels_table(kernels: list[Result]) -> Table:

@@ -1,13 +1,11 @@
 """Runs cases and turns each into a result: a dict of what the JSON report says about it."""
 
 import dataclasses
-import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from rich.console import Console
 from rich.progress import track
@@ -16,7 +14,7 @@ from pallas_kernels import calls, chips, precision, testing, timing
 from pallas_kernels.analysis import lowering
 from pallas_kernels.backend import Implementation
 from pallas_kernels.spec import Control, KernelSpec, Keywords, Shape
-from tpu_bridge import devices, inputs
+from tpu_bridge import devices, inputs, tuning
 from tpu_bridge.errors import UsageError, one_line
 from tpu_bridge.inputs import Case
 from tpu_bridge.report import Report, Result
@@ -33,6 +31,8 @@ def run(
     input: str | os.PathLike[str] | None = None,
     controls: bool = False,
     seed: int = 0,
+    emulate: str | None = None,
+    tune: bool = False,
 ) -> Report:
     """What `python -m tpu_bridge` does; the arguments are its flags. A bad one raises `UsageError`."""
     names = kernels.split(",") if isinstance(kernels, str) else kernels
@@ -44,7 +44,10 @@ def run(
         raise UsageError(f"input: cannot be combined with --{'shape' if shape else 'controls'}, which generates inputs")
     if controls and policy:
         raise UsageError("policy: cannot be combined with --controls, which are wrong for the declared policy")
-    runner = _Runner(devices.implementation(implementation), precision.PRESETS.get((policy or "").upper()), seed)
+    chosen = devices.implementation(implementation, emulate)
+    if tune and (chosen != "tpu" or controls):
+        raise UsageError("tune: needs the compiled kernels on a TPU, and no --controls. Elsewhere, use pk.estimate.")
+    runner = _Runner(chosen, precision.PRESETS.get((policy or "").upper()), seed, emulate, tune)
     if input is not None:
         cases = inputs.from_file(names, Path(input).expanduser())
     else:  # An explicit policy is there to narrow, so it gets float32.
@@ -66,6 +69,8 @@ class _Runner:
     implementation: Implementation
     policy: precision.PrecisionPolicy | None
     seed: int
+    emulate: str | None
+    tune: bool
 
     def result(self, case: Case, control: Control | None) -> Result:
         """A kernel that fails to compile or run is a failed result, and the rest go on."""
@@ -80,17 +85,21 @@ class _Runner:
         }
         if control:
             result["control"] = control.name
+        if emulate := self.emulate or (control and control.emulate):
+            result["emulate"] = emulate
         try:
             given = control.inputs(spec, case.shape, self.seed) if control else case.load()
             given |= {"policy": self.policy} if self.policy else {}
             result["policy"] = spec.resolved_policy(given).name
             result |= self._control(spec, control, given) if control else self._kernel(spec, given)
+            if self.tune:
+                result["tuning"] = tuning.search(spec, given, self.implementation)
         except Exception as error:
             result["error"] = f"{type(error).__name__}: {one_line(error)}"
         return result
 
     def _compare(
-        self, function: Callable[..., Any], spec: KernelSpec, given: Keywords
+        self, function: Callable[..., Any], spec: KernelSpec, given: Keywords, emulate: str | None
     ) -> tuple[testing.Comparison, Result]:
         options = {"implementation": self.implementation}
         found = testing.compare(
@@ -100,6 +109,7 @@ class _Runner:
             policy=spec.resolved_policy(given),
             seed=self.seed,
             options=options,
+            emulate=emulate,
         )
         return found, {
             "budget_used": found.budget_used,
@@ -107,15 +117,15 @@ class _Runner:
         }
 
     def _control(self, spec: KernelSpec, control: Control, given: Keywords) -> Result:
-        found, result = self._compare(control.function, spec, given)
+        found, result = self._compare(control.function, spec, given, self.emulate or control.emulate)
         return result | {"status": "pass" if control.caught(found) else "fail"}
 
     def _kernel(self, spec: KernelSpec, given: Keywords) -> Result:
-        found, result = self._compare(spec.function, spec, given)
+        found, result = self._compare(spec.function, spec, given, self.emulate)
         if spec.is_loss:
             result["loss"] = _loss(np.asarray(found.output, np.float64), given)
-        if self.implementation == "interpret" or chips.platform() == "cpu":
-            what = "interpreter" if self.implementation == "interpret" else "cpu"
+        if self.emulate or self.implementation == "interpret" or chips.platform() == "cpu":
+            what = "emulator" if self.emulate else "interpreter" if self.implementation == "interpret" else "cpu"
             result["time"] = {
                 "on": what,
                 "seconds": timing.measure({what: found.rerun}, rounds=3)[what].seconds,
@@ -130,12 +140,9 @@ class _Runner:
 
 def race(spec: KernelSpec, given: Keywords, implementation: str) -> Result:
     """Times a training step's forward and backward pass beside the "xla" implementation's."""
-    steps = {}
-    for name in {implementation, "xla"}:
-        call, arrays = calls.bind(spec.function, given, implementation=name)
-        step = jax.jit(functools.partial(call.with_gradients, wrt=spec.trained))
-        steps[name] = functools.partial(step, jax.device_put(arrays))
-    times = timing.measure(steps)
+    times = timing.measure(
+        {name: tuning.training_step(spec, given, implementation=name) for name in (implementation, "xla")}
+    )
     seconds = times[implementation].seconds
     return {
         "on": chips.platform(),

@@ -139,11 +139,8 @@ def _keeps_last_row_axis(shape: tuple[int, ...]) -> bool:
 def _plan(
     inputs: list[jax.Array], implementation: Implementation, config: Any, whole_rows: bool, **static: Any
 ) -> vjp.Plan:
-    chosen, shape = backend.resolve(implementation), inputs[0].shape
-    rows = max(math.prod(shape[:-1]), 1)
-    config = arguments.config(config, DivergenceConfig) or configs.default(
-        rows, shape[-1], [x.dtype for x in inputs], chosen.chip, whole_rows
-    )
+    chosen = backend.resolve(implementation)
+    config = arguments.config(config, DivergenceConfig) or configs.default(inputs, chosen.chip, whole_rows)
     return vjp.Plan(chosen, config, **static)
 
 

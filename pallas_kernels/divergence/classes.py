@@ -58,21 +58,29 @@ class Classes:
 
     @cached_property
     def _mixture(self) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """With L the larger of βp and (1−β)q: log(βp/L), log((1−β)q/L) and log(m/L)."""
+        """With L the larger of βp and (1−β)q: log(βp/L), log((1−β)q/L) and their ratio, at most 1."""
         odds = self.u if self.beta == 0.5 else self.u + math.log(self.beta / (1 - self.beta))
         p_part = jnp.minimum(odds, 0)
         q_part = p_part - odds
-        return p_part, q_part, elementary.log1p(jnp.exp(p_part + q_part), self.chip)
+        return p_part, q_part, jnp.exp(p_part + q_part)
+
+    @cached_property
+    def _log_mixture(self) -> tuple[jax.Array, jax.Array]:
+        """log(βm/L) and log((1−β)m/L). At a small β the second is of order β, and needs log1p."""
+        if self.beta == 0.5:
+            return (elementary.log(0.5 + 0.5 * self._mixture[2], self.chip),) * 2
+        log_m = elementary.log1p(self._mixture[2], self.chip)
+        return log_m + math.log(self.beta), log_m + math.log1p(-self.beta)
 
     @cached_property
     def p_ratio(self) -> jax.Array:
         """log(p/m)."""
-        return self._mixture[0] - math.log(self.beta) - self._mixture[2] if self.beta else self.u
+        return self._mixture[0] - self._log_mixture[0] if self.beta else self.u
 
     @cached_property
     def q_ratio(self) -> jax.Array:
         """log(q/m), for β > 0."""
-        return self._mixture[1] - math.log1p(-self.beta) - self._mixture[2]
+        return self._mixture[1] - self._log_mixture[1]
 
     @cached_property
     def p_gradient(self) -> jax.Array:

@@ -9,7 +9,9 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from pallas_kernels import backend
 from pallas_kernels.divergence import api, data, reference
+from pallas_kernels.divergence import config as configs
 from pallas_kernels.divergence.config import DivergenceConfig
 from pallas_kernels.precision import BF16, Op
 from pallas_kernels.spec import Control, Draw, KernelSpec, Keywords, Shape, Work
@@ -35,8 +37,15 @@ def _make_logits(draw: Draw, shape: Shape, dtype: DTypeLike) -> Keywords:
     return {"student_logits": student, "teacher_logits": teacher, "temperature": np.float32(2)}
 
 
+def _unpinned_reference(log_predictions: jax.Array, targets: jax.Array, **_: Any) -> jax.Array:
+    """Exact on a CPU. An accelerator rounds the operands of its dot."""
+    with jax.default_matmul_precision(None):
+        return jnp.einsum("rc,rc->r", targets, jnp.log(targets) - log_predictions)
+
+
 def _controls(op: Op[..., jax.Array], teacher: str) -> tuple[Control, ...]:
     return (
+        *([Control("unpinned f32 reference", _unpinned_reference, emulate="h100")] if op is api.kl_div else []),
         Control("forced to bf16", lambda **inputs: op(**inputs | {"policy": BF16})),
         Control("wrong output dtype", lambda **inputs: op(**inputs).astype(jnp.bfloat16), numerical=False),
         Control(
@@ -53,6 +62,10 @@ def _spec(op: Op[..., jax.Array], plain: Callable[..., Any], student: str, teach
         again = nbytes(inputs[teacher]) if op is api.kl_div else both
         return Work(both + backward * (again + nbytes(inputs[student])))
 
+    def config(inputs: Keywords) -> DivergenceConfig:
+        pair = inputs[student], inputs[teacher]
+        return configs.default(pair, backend.resolve("auto").chip, whole_rows=op is not api.kl_div)
+
     return KernelSpec(
         function=op,
         reference=plain,
@@ -64,6 +77,7 @@ def _spec(op: Op[..., jax.Array], plain: Callable[..., Any], student: str, teach
         real_shapes=((1024, 4096), (2048, 32000), (4096, 50257), (1024, 262144)),
         minimum=minimum,
         controls=_controls(op, teacher),
+        config=config,
         is_loss=True,
         **fields,
     )

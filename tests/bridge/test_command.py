@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from pallas_kernels import chips, registry
+from pallas_kernels import chips, registry, timing
 from pallas_kernels.precision import FP32, declares
 from pallas_kernels.spec import Control, Work
-from tpu_bridge import devices, runner
+from tpu_bridge import devices, runner, tuning
 
 KL = registry.KERNELS["kl_div"]
 
@@ -81,6 +81,26 @@ def test_a_mismatch_or_a_crash_fails_and_the_rest_go_on(bridge, monkeypatch):
     assert results[0]["error"] == "RuntimeError: Mosaic failed to compile" and results[1]["budget_used"] is None
 
 
+def test_emulation(bridge):
+    outcome = bridge("--kernel=kl_div", "--emulate=h100", "--controls", "--output=json")
+    caught = {result["control"]: result["budget_used"] for result in outcome.json["results"]}
+    assert outcome.code == 0 and caught["unpinned f32 reference"] > 1
+    assert "emulating v5p" in bridge("--kernel=kl_div", "--emulate=v5p").out
+
+
+def test_tuning_keeps_the_fastest_tiles_that_are_right(monkeypatch):
+    @declares(FP32)
+    def wrong_when_tall(config, implementation, **inputs):
+        return KL.function(**inputs) + (config.rows >= 32)
+
+    monkeypatch.setattr(tuning, "training_step", lambda spec, given, config, **_: 1 / config.rows)
+    monkeypatch.setattr(timing, "measure", lambda steps: {"step": timing.Timing(steps["step"], 0)})
+    spec = dataclasses.replace(KL, function=wrong_when_tall, config=lambda _: KL.small_config)
+    found = tuning.search(spec, KL.inputs(), "interpret")
+    assert found["config"] == repr(dataclasses.replace(KL.small_config, rows=16))
+    assert [x["rejected"][:12] for x in found["tried"] if "rejected" in x] == ["wrong result"]
+
+
 def test_the_race_against_xla_that_accelerators_get():
     assert runner.race(KL, KL.inputs(), "interpret")["speedup_over_xla"] > 0
     with chips.targeting("v5e"):
@@ -101,6 +121,8 @@ def test_the_race_against_xla_that_accelerators_get():
         ("--implementation=tpu", "needs a TPU"),
         ("--output=xml", "table|json"),
         ("--seed=-1", "seed"),
+        ("--emulate=v4", "h100"),
+        ("--tune", "needs the compiled kernels on a TPU"),
         ("--input=sample --shape=2x2", "cannot be combined"),
     ],
 )

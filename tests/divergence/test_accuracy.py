@@ -59,3 +59,9 @@ def test_gradients_near_convergence(implementation, beta):
         step = gradient / np.abs(gradient).max() * (1e-4 if i == 2 else 1e-6)
         ahead, behind = (exact(*args[:i], np.float64(args[i]) + sign * step, *args[i + 1 :]) for sign in (1, -1))
         assert np.vdot(gradient, step) == pytest.approx((ahead - behind) / 2, rel=1e-4, abs=0)
+
+
+@pytest.mark.parametrize("beta", [0, 0.5])
+def test_accuracy_holds_on_the_roughest_chip(beta):
+    loss = jax.jit(pk.emulate(functools.partial(pk.jsd, beta=beta, temperature=0.7), on="v5e"))(*logits())
+    assert worst_error(loss, beta, 0.7) < 1e-4

@@ -41,7 +41,14 @@ def test_control_is_caught(spec, control):
     inputs = control.inputs(spec)
     options = {"implementation": "xla"}
     assert control.caught(
-        testing.compare(control.function, spec.reference, inputs, policy=spec.resolved_policy(inputs), options=options)
+        testing.compare(
+            control.function,
+            spec.reference,
+            inputs,
+            policy=spec.resolved_policy(inputs),
+            options=options,
+            emulate=control.emulate,
+        )
     )
 
 

@@ -1,0 +1,67 @@
+"""Other people's kernels, called as their users would call them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.experimental.pallas.ops.tpu import megablox as megablox_ops
+from jax.experimental.pallas.ops.tpu import splash_attention
+
+
+def optax_kl_div(log_predictions: jax.Array, targets: jax.Array) -> jax.Array:
+    return optax.losses.kl_divergence(log_predictions.astype(jnp.float32), targets.astype(jnp.float32))
+
+
+def _log_softmaxes(temperature: Any, *logits: jax.Array) -> list[jax.Array]:
+    return [jax.nn.log_softmax(x.astype(jnp.float32) / temperature) for x in logits]
+
+
+def optax_kl_div_with_logits(student_logits: jax.Array, teacher_logits: jax.Array, temperature: Any = 1) -> jax.Array:
+    return optax.losses.kl_divergence_with_log_targets(*_log_softmaxes(temperature, student_logits, teacher_logits))
+
+
+def optax_jsd(student_logits: jax.Array, teacher_logits: jax.Array, temperature: Any = 1) -> jax.Array:
+    """optax has no JSD, so this is the mean of two of its KLs."""
+    log_q, log_p = _log_softmaxes(temperature, student_logits, teacher_logits)
+    log_m = jnp.logaddexp(log_p, log_q) - np.log(2)
+    kl = optax.losses.kl_divergence_with_log_targets
+    return (kl(log_m, log_p) + kl(log_m, log_q)) / 2
+
+
+def megablox(tiles: tuple[int, int, int], **options: Any) -> Callable[..., jax.Array]:
+    def grouped(x: jax.Array, kernel: jax.Array, group_sizes: jax.Array) -> jax.Array:
+        return megablox_ops.gmm(x, kernel, group_sizes, x.dtype, tiles, **options)
+
+    return grouped
+
+
+@functools.cache
+def splash(
+    heads: int,
+    length: int,
+    block: int,
+    window: int | None = None,
+    fused: bool = True,
+    compute: int | None = None,
+    **options: Any,
+) -> Callable[..., jax.Array]:
+    """Causal attention on one example in splash's own layout, [heads, length, size], with the query already scaled."""
+    shape = (length, length)
+    mask = splash_attention.CausalMask(shape) if window is None else splash_attention.LocalMask(shape, (window, 0), 0)
+    inner = min(compute or block, block)
+    separate: dict[str, Any] = {} if fused else {"block_q_dq": block, "block_kv_dq": block}
+    sizes = splash_attention.BlockSizes(
+        block, block, inner, block, block, inner, use_fused_bwd_kernel=fused, **separate
+    )
+    masks = splash_attention.MultiHeadMask([mask] * heads)
+    with jax.ensure_compile_time_eval():
+        return splash_attention.make_splash_mha_single_device(masks, block_sizes=sizes, **options)
+
+
+def skewed_group_sizes(rows: int, groups: int) -> np.ndarray:
+    shares = np.random.default_rng(1).dirichlet(np.full(groups, 2.0))
+    return np.random.default_rng(0).multinomial(rows, shares).astype(np.int32)

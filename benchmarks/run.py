@@ -1,0 +1,94 @@
+"""Models and times one case. Each result is a row of the JSON report."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+import pallas_kernels as pk
+from benchmarks.cases import Case, Contender
+from pallas_kernels import calls, chips, timing
+from pallas_kernels.spec import Keywords
+
+Row = dict[str, Any]
+PASSES = ("forward", "training")  # Training is the forward pass and the gradients of the op's `trained` arguments.
+
+
+def _row(case: Case, which: str, contender: Contender, **figures: Any) -> Row:
+    return {"op": case.spec.name, "case": case.title, "pass": which, "contender": contender.name, **figures}
+
+
+def _bound(
+    case: Case, which: str, function: Callable[..., Any], inputs: Keywords
+) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """The pass as a function and its arguments. A cotangent is one of them, so that making it costs nothing."""
+    call, arrays = calls.bind(function, inputs)
+    if which == "forward":
+        return call, (arrays,)
+    return functools.partial(call.with_gradients, wrt=case.spec.trained), (arrays, jax.eval_shape(call, arrays))
+
+
+def _prepared(contender: Contender, inputs: Keywords) -> Keywords:
+    abstract = {name: x for name, x in inputs.items() if isinstance(x, jax.ShapeDtypeStruct)}
+    rest = {name: x for name, x in inputs.items() if name not in abstract}
+    return rest | jax.eval_shape(contender.prepare, abstract)
+
+
+def best_estimate(case: Case, which: str, contender: Contender, on: str) -> tuple[str, pk.Estimate] | None:
+    """The contender's fastest tiles among those that fit, were it to ask for all of VMEM."""
+    inputs = _prepared(contender, case.edit(case.spec.abstract_inputs(case.shape, case.dtype)))
+    found = {}
+    for label, function in contender.variants.items():
+        with chips.targeting(on):
+            step, args = _bound(case, which, function, inputs)
+        cost = pk.estimate(step, *args, on=on)
+        if cost.vmem_bytes <= chips.TPUS[on].info.vmem_capacity_bytes:
+            found[label] = cost
+    return min(found.items(), key=lambda item: item[1].seconds, default=None)
+
+
+def _figures(cost: pk.Estimate) -> Row:
+    names = ("hbm_bytes", "matmul_flops", "vector_ops", "transcendentals", "steps", "vmem_bytes", "seconds", "bound")
+    return {name: getattr(cost, name) for name in names}
+
+
+def modelled(case: Case, on: str) -> Iterator[Row]:
+    chip, inputs = chips.TPUS[on], case.edit(case.spec.abstract_inputs(case.shape, case.dtype))
+    for which in PASSES:
+        least = case.spec.minimum(inputs, which == "training")
+        limit = max(least.hbm_bytes / chip.hbm_bytes_per_second, least.matmul_flops / chip.bf16_flops_per_second)
+        for contender in case.contenders:
+            if "tpu" in contender.platforms and (found := best_estimate(case, which, contender, on)):
+                tiles, cost = found
+                yield _row(
+                    case, which, contender, chip=on, tiles=tiles, minimum=least._asdict() | {"seconds": limit},
+                    best=_figures(cost.best), worst=_figures(cost), unseen=list(cost.unseen),
+                )  # fmt: skip
+
+
+def measured(case: Case) -> Iterator[Row]:
+    """Times every variant of every contender in turns. One that does not compile is left out, with its reason."""
+    inputs = case.edit(case.spec.inputs(case.shape, case.dtype))
+    contenders = [x for x in case.contenders if chips.platform() in x.platforms]
+    for which in PASSES:
+        steps, failures = {}, {}
+        for contender in contenders:
+            for label, function in contender.variants.items():
+                try:
+                    steps[contender.name, label] = _compiled(*_bound(case, which, function, contender.prepare(inputs)))
+                except Exception as error:
+                    failures[contender.name] = str(error).split("\n")[0]
+        times = timing.measure(steps, rounds=7)
+        for contender in contenders:
+            own = {label: time for (name, label), time in times.items() if name == contender.name}
+            tiles = min(own, key=own.__getitem__, default=None)
+            figures = {"error": failures[contender.name]} if tiles is None else own[tiles]._asdict()
+            yield _row(case, which, contender, tiles=tiles, **figures)
+
+
+def _compiled(step: Callable[..., Any], args: tuple[Any, ...]) -> Callable[[], Any]:
+    args = jax.tree.map(
+        lambda x: jax.numpy.ones_like(x) if isinstance(x, jax.ShapeDtypeStruct) else jax.device_put(x), args
+    )
+    return functools.partial(jax.jit(step).lower(*args).compile(), *args)
