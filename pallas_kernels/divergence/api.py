@@ -140,7 +140,7 @@ def _plan(
     inputs: list[jax.Array], implementation: Implementation, config: Any, whole_rows: bool, **static: Any
 ) -> vjp.Plan:
     chosen = backend.resolve(implementation)
-    config = arguments.config(config, DivergenceConfig) or configs.default(inputs, chosen.chip, whole_rows)
+    config = arguments.config(config, DivergenceConfig) or configs.default(inputs, chosen, whole_rows)
     return vjp.Plan(chosen, config, **static)
 
 

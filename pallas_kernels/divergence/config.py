@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pallas_kernels import chips, tiling
-from pallas_kernels.chips import Chip
+from pallas_kernels.backend import Backend
 from pallas_kernels.tiling import LANES, MIB, SUBLANES
 
 _MOST_ROWS = 512
@@ -29,17 +29,19 @@ class DivergenceConfig:
         tiling.check_multiples(self, rows=SUBLANES, classes=LANES, backward_rows=SUBLANES, backward_classes=LANES)
 
 
-def default(inputs: Sequence[Any], chip: Chip, whole_rows: bool) -> DivergenceConfig:
+def default(inputs: Sequence[Any], backend: Backend, whole_rows: bool) -> DivergenceConfig:
     """Blocks of whole rows if the forward pass wants them and they fit.
 
     The first block's copy and the last one's arithmetic overlap nothing, while each step has a fixed cost. Blocks
     near the geometric mean of the traffic and of that cost's worth of bytes balance the two.
     """
+    chip = backend.chip
     rows, width = max(math.prod(inputs[0].shape[:-1]), 1), tiling.round_up(inputs[0].shape[-1], LANES)
     fewest, class_bytes = tiling.sublanes(*(x.dtype for x in inputs)), sum(x.dtype.itemsize for x in inputs)
     step_bytes = chip.info.mem_bw_bytes_per_second * chips.STEP_SECONDS
     balanced = math.isqrt(int(rows * width * class_bytes * step_bytes) // chip.info.num_cores)
-    elements = min(max(balanced, MIB), chip.vmem_budget // 6) // class_bytes
+    most = 2 * MIB if backend.implementation == "interpret" else chip.vmem_budget // 6  # It slows once out of cache.
+    elements = min(max(balanced, MIB), most) // class_bytes
     slices = -(-fewest * width // elements)
     slice_width = tiling.round_up(-(-width // slices), LANES)
     height = min(max(tiling.floor_power_of_two(elements // slice_width), fewest), _MOST_ROWS)

@@ -64,7 +64,7 @@ def _spec(op: Op[..., jax.Array], plain: Callable[..., Any], student: str, teach
 
     def config(inputs: Keywords) -> DivergenceConfig:
         pair = inputs[student], inputs[teacher]
-        return configs.default(pair, backend.resolve("auto").chip, whole_rows=op is not api.kl_div)
+        return configs.default(pair, backend.resolve("auto"), whole_rows=op is not api.kl_div)
 
     return KernelSpec(
         function=op,

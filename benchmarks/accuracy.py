@@ -1,0 +1,48 @@
+"""The divergences' worst relative error against float64, under each chip's emulated rounding."""
+
+import functools
+
+import jax
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+
+import pallas_kernels as pk
+from pallas_kernels import chips
+
+
+def _log_softmax(x: np.ndarray) -> np.ndarray:
+    x = x.astype(np.longdouble) - x.max(-1, keepdims=True)
+    return x - np.log(np.exp(x).sum(-1, keepdims=True))
+
+
+def _kl(log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
+    return (np.exp(log_p) * (log_p - log_q)).sum(-1)
+
+
+def main() -> None:
+    """Logits near −100 and 50,257 classes, with divergences from about 1e-8 to 5."""
+    rng = np.random.default_rng(0)
+    student = (3 * rng.standard_normal((64, 50257)) - 100).astype(np.float32)
+    teacher = (student + np.geomspace(1.5e-4, 4, 64)[:, None] * rng.standard_normal(student.shape)).astype(np.float32)
+    log_q, log_p = _log_softmax(student), _log_softmax(teacher)
+    log_m = np.logaddexp(log_p, log_q) - np.log(np.longdouble(2))
+    stored = log_q.astype(np.float32), np.exp(log_p).astype(np.float32)
+    table = Table("op", "error", "CPU", *chips.TPUS)
+    for op, args, exact, kind in (
+        (pk.kl_div_with_logits, (student, teacher), _kl(log_p, log_q), "relative"),
+        (pk.jsd, (student, teacher), (_kl(log_p, log_m) + _kl(log_q, log_m)) / 2, "relative"),
+        (pk.kl_div, stored, _kl(np.log(stored[1].astype(np.longdouble)), stored[0]), "absolute"),
+    ):
+        kernel = functools.partial(op, implementation="interpret")
+        errors = (
+            np.asarray(jax.jit(f)(*args)) - exact for f in (kernel, *(pk.emulate(kernel, on) for on in chips.TPUS))
+        )
+        table.add_row(
+            op.__name__, kind, *(f"{np.abs(x / exact if kind == 'relative' else x).max():.0e}" for x in errors)
+        )
+    Console().print(table)
+
+
+if __name__ == "__main__":
+    main()
