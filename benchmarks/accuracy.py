@@ -1,6 +1,7 @@
 """The divergences' worst relative error against float64, under each chip's emulated rounding."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -34,7 +35,7 @@ def main() -> None:
         (pk.jsd, (student, teacher), (_kl(log_p, log_m) + _kl(log_q, log_m)) / 2, "relative"),
         (pk.kl_div, stored, _kl(np.log(stored[1].astype(np.longdouble)), stored[0]), "absolute"),
     ):
-        kernel = functools.partial(op, implementation="interpret")
+        kernel: Callable[..., jax.Array] = functools.partial(op, implementation="interpret")
         errors = (
             np.asarray(jax.jit(f)(*args)) - exact for f in (kernel, *(pk.emulate(kernel, on) for on in chips.TPUS))
         )

@@ -60,8 +60,3 @@ def splash(
     masks = splash_attention.MultiHeadMask([mask] * heads)
     with jax.ensure_compile_time_eval():
         return splash_attention.make_splash_mha_single_device(masks, block_sizes=sizes, **options)
-
-
-def skewed_group_sizes(rows: int, groups: int) -> np.ndarray:
-    shares = np.random.default_rng(1).dirichlet(np.full(groups, 2.0))
-    return np.random.default_rng(0).multinomial(rows, shares).astype(np.int32)

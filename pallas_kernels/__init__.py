@@ -8,22 +8,33 @@ from pallas_kernels.analysis.findings import Finding, Findings
 from pallas_kernels.analysis.preflight import preflight
 from pallas_kernels.divergence.api import jsd, kl_div, kl_div_with_logits
 from pallas_kernels.divergence.config import DivergenceConfig
-from pallas_kernels.precision import BF16, BF16X3, FP32, PrecisionPolicy
+from pallas_kernels.grouped.api import grouped_dense, matmul
+from pallas_kernels.grouped.config import GroupedConfig
+from pallas_kernels.grouped.quantized import QuantizedWeights, quantize
+from pallas_kernels.precision import BF16, BF16X3, FP8, FP32, INT8, MXFP8, PrecisionPolicy
 
 __all__ = [
     "BF16",
     "BF16X3",
+    "FP8",
     "FP32",
+    "INT8",
+    "MXFP8",
     "DivergenceConfig",
     "Estimate",
     "Finding",
     "Findings",
+    "GroupedConfig",
     "PrecisionPolicy",
+    "QuantizedWeights",
     "audit",
     "emulate",
     "estimate",
+    "grouped_dense",
     "jsd",
     "kl_div",
     "kl_div_with_logits",
+    "matmul",
     "preflight",
+    "quantize",
 ]

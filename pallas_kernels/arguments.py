@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike
 
-FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
+from pallas_kernels.precision import FLOATS
+
 T = TypeVar("T")
 
 
@@ -30,13 +30,32 @@ def floats(name: str, value: ArrayLike) -> jax.Array:
     return x
 
 
+def integers(name: str, value: ArrayLike) -> Any:
+    """An integer array: in NumPy if its values are known, so that they can be checked, and otherwise traced."""
+    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(value))
+    spread = isinstance(value, jax.Array) and not traced and not value.is_fully_addressable
+    x = jnp.asarray(value) if traced or spread else np.asarray(value)
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        raise TypeError(f"{name}: expected integers, got {x.dtype}")
+    return x
+
+
+def shaped(name: str, x: Any, *shapes: tuple[int, ...]) -> Any:
+    if x.shape not in shapes:
+        raise ValueError(f"{name}: expected shape {' or '.join(map(str, dict.fromkeys(shapes)))}, got {x.shape}")
+    return x
+
+
+def loadable(x: jax.Array) -> jax.Array:
+    """A TPU cannot load float16."""
+    return x.astype(jnp.float32) if x.dtype == jnp.float16 else x
+
+
 def mask(name: str, value: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
     x = array(name, value)
     if x.dtype != jnp.bool_:
         raise TypeError(f"{name}: expected booleans (for a 0/1 mask, pass `mask != 0`), got {x.dtype}")
-    if x.shape != shape:
-        raise ValueError(f"{name}: expected shape {shape}, got {x.shape}")
-    return x
+    return shaped(name, x, shape)
 
 
 def positive_scalar(name: str, value: ArrayLike) -> jax.Array:
@@ -66,19 +85,3 @@ def config(value: T | None, kind: type[T]) -> T | None:
     if value is not None and not isinstance(value, kind):
         raise TypeError(f"config: expected None or a {kind.__name__}, got {value!r}")
     return value
-
-
-def varying_axes(tree: Any) -> frozenset[Any]:
-    """The `shard_map` axes over which any leaf of `tree` differs between devices."""
-    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(tree)))
-
-
-def vary_together(tree: T) -> T:
-    """Gives all leaves the same varying axes, so that JAX sums the gradients of the replicated ones."""
-    axes = varying_axes(tree)
-
-    def vary(x: jax.Array) -> jax.Array:
-        missing = axes - varying_axes(x)
-        return lax.pcast(x, tuple(missing), to="varying") if missing else x
-
-    return jax.tree.map(vary, tree)

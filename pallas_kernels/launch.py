@@ -1,6 +1,6 @@
 """The project's only `pallas_call`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import ManualAxisType
 
-from pallas_kernels import arguments
+from pallas_kernels import varying
 from pallas_kernels.backend import Backend
 
 
@@ -24,21 +24,29 @@ def launch(
     in_specs: Sequence[Any],
     out_specs: Sequence[Any],
     cost: pl.CostEstimate,
+    tables: Any = None,
+    scratch: Sequence[Any] = (),
+    aliases: Mapping[int, int] | None = None,
 ) -> Any:
-    """Runs `kernel` on a TPU or in an interpreter. `outputs` is a pytree of shapes and dtypes."""
-    varying = arguments.varying_axes(inputs)
-    interpret: Any = backend.implementation == "interpret"
-    if interpret and varying:
-        interpret = pltpu.InterpretParams()  # The fast interpreter fails `shard_map`'s type check.
-    axis_type = ManualAxisType(varying=varying)
-    return pl.pallas_call(
+    """Runs `kernel` on a TPU or in an interpreter. `outputs` is a pytree of shapes and dtypes.
+
+    `tables` is a pytree of small int32 arrays. If given, it is the kernel's first argument and each index map's last.
+    """
+    operands = (*([] if tables is None else [tables]), *inputs)
+    axes, interpret = varying.axes(operands), backend.implementation == "interpret"
+    axis_type = ManualAxisType(varying=frozenset() if interpret else axes)
+    call = pl.pallas_call(
         kernel,
         jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, manual_axis_type=axis_type), outputs),
-        grid=grid,
-        in_specs=in_specs,
-        out_specs=out_specs,
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            len(operands) - len(inputs), varying.forget(grid) if interpret else grid, in_specs, out_specs, scratch
+        ),
+        input_output_aliases=aliases or {},
         compiler_params=pltpu.CompilerParams(dimension_semantics=semantics, vmem_limit_bytes=backend.chip.vmem_budget),
         cost_estimate=cost,
         interpret=interpret,
         name=name,
-    )(*arguments.vary_together(inputs))
+    )
+    if not interpret:
+        return call(*varying.together(operands))
+    return varying.over(call(*varying.forget(operands)), axes)

@@ -2,14 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Literal, ParamSpec, Protocol, TypeVar, cast
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, ParamSpec, Protocol, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
+
+FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
 
 # Significant bits that each way of multiplying keeps of an operand.
 _DOT_BITS = {"fp32": 24, "bf16x3": 16, "bf16": 8}
@@ -25,6 +27,8 @@ class PrecisionPolicy:
       accumulation_dtype: every sum runs in this.
       output_dtype: the dtype of results. Losses are always float32.
       dot: how matrices are multiplied: with all 24 bits, as three bf16 products, or as one.
+      scaling: for 8-bit operands, what shares a scale: a row or output channel, or a block of 32 along the
+        contraction. Their backward pass multiplies as `dot` says.
     """
 
     name: str
@@ -32,6 +36,7 @@ class PrecisionPolicy:
     accumulation_dtype: DTypeLike
     output_dtype: DTypeLike
     dot: Literal["fp32", "bf16x3", "bf16"]
+    scaling: Literal["channel", "block"] | None = None
 
     def __post_init__(self) -> None:
         if self.dot not in _DOT_BITS:
@@ -54,29 +59,16 @@ class PrecisionPolicy:
 FP32 = PrecisionPolicy("FP32", jnp.float32, jnp.float32, jnp.float32, "fp32")
 BF16X3 = PrecisionPolicy("BF16X3", jnp.float32, jnp.float32, jnp.float32, "bf16x3")
 BF16 = PrecisionPolicy("BF16", jnp.bfloat16, jnp.float32, jnp.bfloat16, "bf16")
-PRESETS = {policy.name: policy for policy in (FP32, BF16X3, BF16)}
+INT8 = PrecisionPolicy("INT8", jnp.int8, jnp.float32, jnp.bfloat16, "bf16", "channel")
+FP8 = PrecisionPolicy("FP8", jnp.float8_e4m3fn, jnp.float32, jnp.bfloat16, "bf16", "channel")
+MXFP8 = PrecisionPolicy("MXFP8", jnp.float8_e4m3fn, jnp.float32, jnp.bfloat16, "bf16", "block")
+UNQUANTIZED = (FP32, BF16X3, BF16)
+PRESETS = {policy.name: policy for policy in (*UNQUANTIZED, INT8, FP8, MXFP8)}
 
 
 def roundoff(dtype: DTypeLike) -> float:
     """The largest relative error of rounding to `dtype`."""
     return float(jnp.finfo(dtype).eps) / 2
-
-
-def resolve(declared: PrecisionPolicy, policy: PrecisionPolicy | None, *dtypes: DTypeLike) -> PrecisionPolicy:
-    """The policy that a call runs under. The declared one is a floor: only an explicit one narrows."""
-    if policy is None:
-        widest = jnp.result_type(declared.operand_dtype, *dtypes)
-        return (declared if widest == declared.operand_dtype else FP32).with_output(jnp.result_type(*dtypes))
-    if not isinstance(policy, PrecisionPolicy):
-        raise TypeError(f"policy: expected None or a PrecisionPolicy such as pk.FP32, got {policy!r}")
-    if policy.with_output(jnp.float32) not in [
-        dataclasses.replace(preset, name=policy.name, output_dtype=jnp.float32) for preset in PRESETS.values()
-    ]:
-        raise ValueError(
-            f"policy: expected the operands, accumulation and dot of one of {list(PRESETS)}, "
-            f"got {dataclasses.asdict(policy)}"
-        )
-    return policy
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -96,20 +88,37 @@ R = TypeVar("R", covariant=True)
 
 
 class Op(Protocol[P, R]):
-    """A function that carries the policy it promises to keep."""
+    """A function that carries the `policy` that it promises to keep, and the `policies` that it can be asked for."""
 
     __name__: str
     policy: PrecisionPolicy
+    policies: tuple[PrecisionPolicy, ...]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
 
-def declares(policy: PrecisionPolicy) -> Callable[[Callable[P, R]], Op[P, R]]:
-    """Decorator that sets `op.policy`."""
+def declares(
+    policy: PrecisionPolicy, policies: Iterable[PrecisionPolicy] = UNQUANTIZED
+) -> Callable[[Callable[P, R]], Op[P, R]]:
+    """Decorator that makes a function an `Op`."""
 
     def decorate(function: Callable[P, R]) -> Op[P, R]:
         op = cast(Op[P, R], function)
-        op.policy = policy
+        op.policy, op.policies = policy, tuple(policies)
         return op
 
     return decorate
+
+
+def resolve(op: Op[..., Any], policy: PrecisionPolicy | None, *dtypes: DTypeLike) -> PrecisionPolicy:
+    """The policy that a call runs under. The declared one is a floor: only an explicit one narrows."""
+    if policy is None:
+        widest = jnp.result_type(op.policy.operand_dtype, *dtypes)
+        return (op.policy if widest == op.policy.operand_dtype else FP32).with_output(jnp.result_type(*dtypes))
+    if not isinstance(policy, PrecisionPolicy):
+        raise TypeError(f"policy: expected None or a PrecisionPolicy such as pk.FP32, got {policy!r}")
+    variants = [dataclasses.replace(x, name=policy.name, output_dtype=dtype) for x in op.policies for dtype in FLOATS]
+    if policy not in variants:
+        got = policy if policy in PRESETS.values() else dataclasses.asdict(policy)
+        raise ValueError(f"policy: {op.__name__} expects one of {list(op.policies)} with any float output, got {got}")
+    return policy

@@ -19,6 +19,11 @@ def operand(x: jax.Array, policy: PrecisionPolicy | None) -> jax.Array:
     return x if policy is None or policy.operand_dtype == jnp.float32 else precision.round_to(x, policy.operand_dtype)
 
 
+def exact(x: jax.Array) -> jax.Array:
+    """Marks a value that was computed without any rounding, so that it adds nothing to a tolerance."""
+    return lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int32), jnp.float32)
+
+
 def by_rows(function: Callable[..., Any], arrays: tuple[Any, ...], row_elements: int) -> Any:
     """`function(*arrays)`, whose rows are independent, in batches small enough to check real sizes in memory."""
     batch = max(_BATCH_ELEMENTS // row_elements, 1)

@@ -1,6 +1,7 @@
 """Every op. Tests, the bridge and the benchmarks run over this table."""
 
 from pallas_kernels.divergence import spec as divergence
+from pallas_kernels.grouped import spec as grouped
 from pallas_kernels.spec import KernelSpec
 
-KERNELS: dict[str, KernelSpec] = {spec.name: spec for spec in (*divergence.SPECS,)}
+KERNELS: dict[str, KernelSpec] = {spec.name: spec for spec in (*divergence.SPECS, *grouped.SPECS)}

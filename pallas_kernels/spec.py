@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,6 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import precision
 from pallas_kernels.precision import Op, PrecisionPolicy
-
-if TYPE_CHECKING:
-    from pallas_kernels.testing import Comparison
 
 Shape = tuple[int, ...]
 Keywords = dict[str, Any]
@@ -33,24 +30,16 @@ class Control:
 
     Attributes:
       function: takes the op's arguments.
-      numerical: whether its numbers must fail; otherwise its dtype must.
+      fails: what must catch it: its numbers, its dtype, or the check of batch invariance.
       dtype: the dtype of the inputs that show the fault, if not the declared one.
       emulate: the chip to emulate unless another is asked for, if the fault does not show on a CPU.
     """
 
     name: str
     function: Callable[..., Any]
-    numerical: bool = True
+    fails: Literal["numbers", "dtype", "invariance"] = "numbers"
     dtype: DTypeLike | None = None
     emulate: str | None = None
-
-    def inputs(self, spec: "KernelSpec", shape: Shape | None = None, seed: int = 0) -> Keywords:
-        return spec.inputs(shape, self.dtype, seed)
-
-    def caught(self, found: "Comparison") -> bool:
-        if self.numerical:
-            return found.budget_used > 1
-        return any(check.dtype != check.expected_dtype for check in found.checks)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +56,7 @@ class KernelSpec:
       config: `config(inputs)` gives the tiles that the op picks by default.
       make: `make(draw, shape, dtype)` gives the op's arguments.
       minimum: `minimum(inputs, backward)` is the least work for the output, or for that and the `trained` gradients.
+      excerpt: for a batch-invariant op, `excerpt(inputs)` gives fewer inputs and their place in the whole output.
       check_data: raises a ValueError if a user's arrays cannot be what they are called.
     """
 
@@ -83,6 +73,7 @@ class KernelSpec:
     minimum: Callable[[Keywords, bool], Work]
     controls: tuple[Control, ...]
     is_loss: bool = False
+    excerpt: Callable[[Keywords], tuple[Keywords, Any]] | None = None
     check_data: Callable[[Keywords], None] = lambda inputs: None
 
     @property
@@ -113,5 +104,5 @@ class KernelSpec:
     def resolved_policy(self, inputs: Mapping[str, Any]) -> PrecisionPolicy:
         """The policy that the op runs under when called with `inputs`."""
         dtypes = (inputs[name].dtype for name in self.operands)
-        policy = precision.resolve(self.function.policy, inputs.get("policy"), *dtypes)
+        policy = precision.resolve(self.function, inputs.get("policy"), *dtypes)
         return policy.with_output(jnp.float32) if self.is_loss else policy

@@ -22,6 +22,12 @@ def floor_power_of_two(n: int) -> int:
     return 1 << (max(n, 1).bit_length() - 1)
 
 
+def even_tile(size: int, most: int, multiple: int = LANES) -> int:
+    """The smallest tile that covers `size` in as few steps as a tile of `most` does."""
+    steps = -(-size // max(most // multiple * multiple, multiple))
+    return round_up(-(-size // max(steps, 1)), multiple) or multiple
+
+
 def sublanes(*dtypes: DTypeLike) -> int:
     """The rows in one register of the narrowest of `dtypes`."""
     return SUBLANES * max(1, 4 // min(np.dtype(dtype).itemsize for dtype in dtypes))

@@ -5,7 +5,7 @@ import functools
 import jax
 import pytest
 
-from pallas_kernels import calls, chips, testing
+from pallas_kernels import calls, chips, verdicts
 from pallas_kernels.analysis import walker
 from pallas_kernels.registry import KERNELS
 
@@ -21,13 +21,9 @@ def small_inputs(spec, dtype=None):
 
 def check(spec, inputs, function=None, **options):
     """Asserts that the op, or `function` in its place, matches the op's reference."""
-    return testing.assert_matches(
-        function or spec.function,
-        spec.reference,
-        inputs,
-        policy=spec.resolved_policy(inputs),
-        options=options,
-    )
+    found = verdicts.compare(spec, inputs, function, **options)
+    assert found.passed, str(found)
+    return found
 
 
 def training_step(spec, inputs, wrt=None, **options):

@@ -29,3 +29,12 @@ def jsd(student_logits, teacher_logits, beta=0.5, temperature=1.0):
 
 def kl_div_with_logits(student_logits, teacher_logits, temperature=1.0):
     return jsd(student_logits, teacher_logits, 0, temperature)
+
+
+def grouped_dense(x, kernel, group_sizes, bias):
+    parts = np.split(x, np.cumsum(group_sizes))
+    return np.concatenate([rows @ weights + b for rows, weights, b in zip(parts, kernel, bias, strict=False)])
+
+
+def matmul(a, b, bias):
+    return a @ b + bias

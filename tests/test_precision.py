@@ -12,10 +12,10 @@ from pallas_kernels import precision
 @pytest.mark.parametrize(
     ("declared", "dtypes", "name", "output"),
     [
-        (pk.FP32, ["bfloat16"], "FP32", "bfloat16"),
-        (pk.BF16, ["bfloat16", "bfloat16"], "BF16", "bfloat16"),
-        (pk.BF16, ["bfloat16", "float32"], "FP32", "float32"),
-        (pk.BF16, ["float16"], "FP32", "float16"),
+        (pk.jsd, ["bfloat16"], "FP32", "bfloat16"),
+        (pk.matmul, ["bfloat16", "bfloat16"], "BF16", "bfloat16"),
+        (pk.matmul, ["bfloat16", "float32"], "FP32", "float32"),
+        (pk.matmul, ["float16"], "FP32", "float16"),
     ],
 )
 def test_the_declared_policy_is_a_floor(declared, dtypes, name, output):
@@ -33,7 +33,12 @@ def test_a_policy_is_a_frozen_value():
 
 def test_a_policy_that_no_kernel_keeps_is_refused():
     with pytest.raises(ValueError, match=r"policy: .*bfloat16"):
-        precision.resolve(pk.FP32, dataclasses.replace(pk.BF16, accumulation_dtype=jnp.bfloat16), jnp.float32)
+        precision.resolve(pk.jsd, dataclasses.replace(pk.BF16, accumulation_dtype=jnp.bfloat16), jnp.float32)
+
+
+def test_only_matmuls_are_quantised():
+    with pytest.raises(ValueError, match=r"policy: jsd expects one of \[FP32, BF16X3, BF16\].*got INT8"):
+        precision.resolve(pk.jsd, pk.INT8, jnp.float32)
 
 
 def test_import_is_light_and_sets_nothing():

@@ -42,8 +42,7 @@ def test_preflight_at_real_sizes(spec, on):
 @pytest.mark.parametrize("on", ["v5e", "v6e"])
 def test_passes_under_emulation(spec, on):
     """v5e has the worst functions, and v6e's tolerance is the tightest."""
-    inputs = small_inputs(spec, "float32")
-    testing.assert_matches(spec.function, spec.reference, inputs, policy=spec.resolved_policy(inputs), emulate=on)
+    check(spec, small_inputs(spec, "float32"), emulate=on)
 
 
 @every_kernel

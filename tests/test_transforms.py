@@ -21,21 +21,17 @@ def scan_of_remat(f, stacked, shared):
     return lax.scan(lambda _, x: (None, jax.checkpoint(f)(x, shared)), None, stacked)[1]
 
 
-def shard_map(f, stacked, shared, **keywords):
+def shard_map_of_remat(f, stacked, shared):
     def local(stacked, shared):
-        return f(jax.tree.map(lambda x: x[0], stacked), shared)[None]
+        return jax.checkpoint(f)(jax.tree.map(lambda x: x[0], stacked), shared)[None]
 
     specs = {"in_specs": (jax.P("devices"), jax.P()), "out_specs": jax.P("devices")}
-    return jax.shard_map(local, mesh=mesh(), **specs, **keywords)(stacked, shared)
-
-
-def remat_in_shard_map(f, stacked, shared):
-    return shard_map(jax.checkpoint(f), stacked, shared, check_vma=False)
+    return jax.shard_map(local, mesh=mesh(), **specs)(stacked, shared)
 
 
 @every_kernel
 @every_implementation
-@pytest.mark.parametrize("transform", [vmap, scan_of_remat, shard_map, remat_in_shard_map])
+@pytest.mark.parametrize("transform", [vmap, scan_of_remat, shard_map_of_remat])
 def test_transform(spec, implementation, transform):
     """The second operand is shared. The other arrays are stacked behind a different example."""
 

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rich import box
@@ -53,9 +53,9 @@ def _describe(result: Result) -> Iterator[RenderableType]:
     yield Text.assemble((result["kernel"], "bold"), setting, (verdict, "bold green" if passed else "bold red"))
     if "checks" in result:
         yield _checks(result["checks"])
-    for key, line in (("error", str), ("loss", _loss), ("time", _time), ("lowers", _lowers), ("tuning", _tuning)):
+    for key, line in _LINES.items():
         if key in result:
-            yield Text(f"  {key}: {line(result[key])}")
+            yield Text(f"  {key.replace('_', ' ')}: {line(result[key])}")
 
 
 def _checks(checks: list[Result]) -> Table:
@@ -94,6 +94,17 @@ def _tuning(tuning: Result) -> str:
     outcomes = (f"{x['config']}: " + (x.get("rejected") or f"{x['seconds'] * 1e6:.1f} µs") for x in tuning["tried"])
     best = f"config=pk.{tuning['config']}" if tuning["config"] else "no tiles passed"
     return "\n    ".join([f"{len(tuning['tried'])} candidates", *outcomes, f"fastest: {best}"])
+
+
+_LINES: dict[str, Callable[[Any], str]] = {
+    "error": str,
+    "batch_invariant": lambda same: "yes" if same else "NO",
+    "quantization_error": "{:.2%} of the unquantised float32 result".format,
+    "loss": _loss,
+    "time": _time,
+    "lowers": _lowers,
+    "tuning": _tuning,
+}
 
 
 def kernels_table(kernels: list[Result]) -> Table:

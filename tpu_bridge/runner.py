@@ -2,15 +2,14 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from pallas_kernels import calls, chips, precision, testing, timing
+from pallas_kernels import calls, chips, precision, testing, timing, verdicts
 from pallas_kernels.analysis import lowering
 from pallas_kernels.backend import Implementation
 from pallas_kernels.spec import Control, KernelSpec, Keywords, Shape
@@ -52,6 +51,12 @@ def run(
         cases = inputs.from_file(names, Path(input).expanduser())
     else:  # An explicit policy is there to narrow, so it gets float32.
         cases = inputs.generated(names, shape, np.float32 if policy else None, seed)
+    if runner.policy:
+        able = [case for case in cases if runner.policy in case.spec.function.policies]
+        if not able or (names and able != cases):
+            unable = next(case.spec for case in cases if case not in able)
+            raise UsageError(f"policy: {unable.name} expects one of {list(unable.function.policies)}, got {policy!r}")
+        cases = able
     jobs = [(case, control) for case in cases for control in (case.spec.controls if controls else [None])]
     console = Console(stderr=True)
     shown = track(
@@ -88,7 +93,7 @@ class _Runner:
         if emulate := self.emulate or (control and control.emulate):
             result["emulate"] = emulate
         try:
-            given = control.inputs(spec, case.shape, self.seed) if control else case.load()
+            given = spec.inputs(case.shape, control.dtype, self.seed) if control else case.load()
             given |= {"policy": self.policy} if self.policy else {}
             result["policy"] = spec.resolved_policy(given).name
             result |= self._control(spec, control, given) if control else self._kernel(spec, given)
@@ -98,30 +103,22 @@ class _Runner:
             result["error"] = f"{type(error).__name__}: {one_line(error)}"
         return result
 
-    def _compare(
-        self, function: Callable[..., Any], spec: KernelSpec, given: Keywords, emulate: str | None
-    ) -> tuple[testing.Comparison, Result]:
-        options = {"implementation": self.implementation}
-        found = testing.compare(
-            function,
-            spec.reference,
-            given,
-            policy=spec.resolved_policy(given),
-            seed=self.seed,
-            options=options,
-            emulate=emulate,
-        )
-        return found, {
-            "budget_used": found.budget_used,
-            "checks": [dataclasses.asdict(check) for check in found.checks],
-        }
-
     def _control(self, spec: KernelSpec, control: Control, given: Keywords) -> Result:
-        found, result = self._compare(control.function, spec, given, self.emulate or control.emulate)
-        return result | {"status": "pass" if control.caught(found) else "fail"}
+        caught, found = verdicts.caught(
+            spec, control, given, emulate=self.emulate, seed=self.seed, implementation=self.implementation
+        )
+        invariance = {"batch_invariant": not caught} if control.fails == "invariance" else {}
+        return _checks(found) | invariance | {"status": "pass" if caught else "fail"}
 
     def _kernel(self, spec: KernelSpec, given: Keywords) -> Result:
-        found, result = self._compare(spec.function, spec, given, self.emulate)
+        found = verdicts.compare(spec, given, emulate=self.emulate, seed=self.seed, implementation=self.implementation)
+        result = _checks(found)
+        if spec.excerpt and not self.emulate:
+            result["batch_invariant"] = verdicts.batch_invariant(
+                spec, given, found.output, implementation=self.implementation
+            )
+        if self.policy and self.policy.scaling:
+            result["quantization_error"] = verdicts.quantization_error(spec, given, found.output)
         if spec.is_loss:
             result["loss"] = _loss(np.asarray(found.output, np.float64), given)
         if self.emulate or self.implementation == "interpret" or chips.platform() == "cpu":
@@ -134,8 +131,16 @@ class _Runner:
             result["time"] = race(spec, given, self.implementation)
         if not chips.current():
             result["lowers"] = {on: _lowers(spec, given, on) for on in chips.TPUS}
-        passed = found.passed and all(x is True for x in result.get("lowers", {}).values())
+        passed = (
+            found.passed
+            and result.get("batch_invariant", True)
+            and all(x is True for x in result.get("lowers", {}).values())
+        )
         return result | {"status": "pass" if passed else "fail"}
+
+
+def _checks(found: testing.Comparison) -> Result:
+    return {"budget_used": found.budget_used, "checks": [dataclasses.asdict(check) for check in found.checks]}
 
 
 def race(spec: KernelSpec, given: Keywords, implementation: str) -> Result:

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from pallas_kernels import calls, testing, timing
+from pallas_kernels import calls, timing, verdicts
 from pallas_kernels.spec import KernelSpec, Keywords
 from tpu_bridge.errors import one_line
 from tpu_bridge.report import Result
@@ -46,9 +46,7 @@ def search(spec: KernelSpec, given: Keywords, implementation: str) -> Result:
 
 def _try(spec: KernelSpec, given: Keywords, **options: Any) -> Result:
     try:
-        found = testing.compare(
-            spec.function, spec.reference, given, policy=spec.resolved_policy(given), options=options
-        )
+        found = verdicts.compare(spec, given, **options)
         if not found.passed:
             return {"rejected": f"wrong result ({found.budget_used:.3g} times the tolerance)"}
         return {"seconds": timing.measure({"step": training_step(spec, given, **options)})["step"].seconds}

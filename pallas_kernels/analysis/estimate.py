@@ -53,7 +53,7 @@ def _keeps_layout(eqn: Eqn) -> bool:
         before, after = ((1, 1, *x.aval.shape) for x in (eqn.invars[0], eqn.outvars[0]))
         same_tiles = before[-2] == after[-2] or not (before[-2] % tiling.SUBLANES or after[-2] % tiling.SUBLANES)
         return math.prod(before) == math.prod(after) and before[-1] == after[-1] and same_tiles
-    return name in primitives.names("copy device_put name pcast pvary sharding_constraint stop_gradient")
+    return name in primitives.names("copy device_put forget_varying name pcast pvary sharding_constraint stop_gradient")
 
 
 _FUSED = primitives.ELEMENTWISE.keys() | primitives.names(

@@ -43,7 +43,7 @@ def results(eqn: Eqn, args: Sequence[Known | None]) -> list[Known | None]:
 
 
 def evaluate(wanted: dict[int, Known]) -> dict[int, np.ndarray]:
-    """Compiles and runs only what `wanted` depends on."""
+    """Runs only what `wanted` depends on, one operation at a time, so that later estimates reuse the compilations."""
     order: dict[Known, None] = {}
     stack = list(wanted.values())
     while stack:
@@ -51,15 +51,8 @@ def evaluate(wanted: dict[int, Known]) -> dict[int, np.ndarray]:
             stack += missing
         else:
             order[stack.pop()] = None
-    leaves = [x for x in order if x.eqn is None]
-
-    def run(arrays: list[Any]) -> dict[int, Any]:
-        values = dict(zip(leaves, arrays, strict=True))
-        for x in order:
-            if x.eqn is not None:
-                values[x] = walker.bind(x.eqn, [values[arg] for arg in x.args])[x.index]
-        return {key: values[x] for key, x in wanted.items()}
-
-    run = run if len(leaves) == len(order) else jax.jit(run)
+    values: dict[Known, Any] = {}
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        return {key: np.asarray(x) for key, x in run([x.array for x in leaves]).items()}
+        for x in order:
+            values[x] = x.array if x.eqn is None else walker.bind(x.eqn, [values[arg] for arg in x.args])[x.index]
+    return {key: np.asarray(values[x]) for key, x in wanted.items()}

@@ -7,9 +7,9 @@ def names(text: str) -> frozenset[str]:
 
 # These copy values without changing them.
 MOVES = names("""
-    broadcast_in_dim concatenate copy device_put dynamic_slice dynamic_update_slice gather name optimization_barrier
-    pad pcast pvary reshape reshard rev roll scatter select_n sharding_constraint slice sort split squeeze stack
-    stop_gradient tile top_k transpose unstack
+    broadcast_in_dim concatenate copy device_put dynamic_slice dynamic_update_slice forget_varying gather name
+    optimization_barrier pad pcast pvary reshape reshard rev roll scatter select_n sharding_constraint slice sort
+    split squeeze stack stop_gradient tile top_k transpose unstack
 """)
 SUMS = names("cumsum reduce_sum reduce_window_sum scatter-add")
 DOTS = names("conv_general_dilated dot_general ragged_dot_general")

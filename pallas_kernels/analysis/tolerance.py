@@ -22,8 +22,9 @@ _UNIT = roundoff(jnp.float32)
 _SIGMAS = 4  # For each of kernel and reference. Their sum is passed by chance less than once in 1e10 elements.
 _FLOOR = 1e-25  # The squares of smaller errors underflow.
 
-_EXACT = names("abs ceil clamp convert_element_type floor max min neg round sign")
-_ROUNDED = names("add add_any integer_pow mul one_minus_square reduce_precision square sub")
+_EXACT = names("abs clamp convert_element_type max min neg sign")
+_STEPS = names("ceil floor reduce_precision round")
+_ROUNDED = names("add add_any integer_pow mul one_minus_square square sub")
 _FUNCTIONS = names("cos div erf erfc exp exp2 expm1 log log1p logistic pow rsqrt sin sqrt tanh")
 
 
@@ -69,6 +70,16 @@ def _push_all(eqn: Eqn, args: Sequence[Noisy], part: Callable[[Noisy], Any]) -> 
     return _push(eqn, args, {i: part(x.filled()) for i, x in enumerate(args) if _is_float(x.value)})
 
 
+def _room(x: Noisy) -> jax.Array:
+    return 2 * _UNIT * (_SIGMAS * jnp.sqrt(x.variance) + x.bias)
+
+
+def _step(eqn: Eqn, x: Noisy, out: jax.Array) -> Noisy:
+    """A rounding that the reference asks for is exact, unless its operand is close enough to a tie to cross it."""
+    above, below = (walker.bind(eqn, [x.value + sign * _room(x)])[0] for sign in (1, -1))
+    return _noisy(out, ((above - below) / 2 / _UNIT) ** 2, 0)  # It may fall on either side.
+
+
 class _Errors(walker.Walker[Noisy]):
     def __init__(self, policy: PrecisionPolicy, ulps: Ulps) -> None:
         self.policy, self.ulps = policy, ulps
@@ -82,12 +93,14 @@ class _Errors(walker.Walker[Noisy]):
         # A maximum counts as exact: it is nearly always a softmax's shift, which cancels.
         if name == "reduce_max" or not any(map(_is_float, outs)) or not any(_is_float(x.value) for x in args):
             return [Noisy(out) for out in outs]
-        if name in MOVES | _EXACT and exact:
+        if name in MOVES | _EXACT | _STEPS and exact:
             return [Noisy(out) for out in outs]
         if name in MOVES:
             args = [x.shared_by(outs[0].size) for x in args] if name == "broadcast_in_dim" else args
             errors = _push_all(eqn, args, lambda x: x.variance), _push_all(eqn, args, lambda x: x.bias)
             return [Noisy(*x) if _is_float(x[0]) else Noisy(x[0]) for x in zip(outs, *errors, strict=True)]
+        if name in _STEPS:
+            return [_step(eqn, args[0], outs[0])]
         if name in SUMS:
             return [self._sum(eqn, args, outs[0])]
         if name in ("conv_general_dilated", "dot_general"):
@@ -126,9 +139,9 @@ class _Errors(walker.Walker[Noisy]):
     def _operand(self, x: Noisy) -> Noisy:
         """An operand as the MXU rounds it. One that is exact and fits bfloat16 loses nothing."""
         rounding = (self.policy.dot_roundoff / _UNIT) ** 2 / 3 * x.value * x.value
-        if x.variance is None:
-            return x._replace(variance=jnp.where(lax.reduce_precision(x.value, 8, 7) == x.value, 0, rounding))
-        return x._replace(variance=x.variance + rounding)
+        variance = 0 if x.variance is None else x.variance
+        whole = (lax.reduce_precision(x.value, 8, 7) == x.value) & (variance == 0)
+        return x._replace(variance=jnp.where(whole, 0, variance + rounding))
 
     def _product(self, eqn: Eqn, args: list[Noisy], out: jax.Array) -> Noisy:
         def dot(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -171,7 +184,7 @@ def derive(reference: Callable[..., Any], args: Any, policy: PrecisionPolicy, ul
     outs = _Errors(policy, ulps).walk(jaxpr, [Noisy(x) for x in jax.tree.leaves(args)])
 
     def tolerance(x: Noisy) -> Any:
-        return _FLOOR if x.variance is None else 2 * _UNIT * (_SIGMAS * jnp.sqrt(x.variance) + x.bias) + _FLOOR
+        return _FLOOR if x.variance is None else _room(x) + _FLOOR
 
     tree: Any = jax.tree.structure(shapes)
     return tree.unflatten([x.value for x in outs]), tree.unflatten(map(tolerance, outs))

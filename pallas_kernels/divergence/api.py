@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from pallas_kernels import arguments, backend, elementary, precision, tiling
+from pallas_kernels import arguments, backend, elementary, precision, tiling, varying
 from pallas_kernels.backend import Implementation
 from pallas_kernels.divergence import config as configs
 from pallas_kernels.divergence import vjp
@@ -44,7 +44,7 @@ def kl_div(
       implementation: "auto", "tpu", "interpret" or "xla".
       config: tile sizes; None picks them.
     """
-    inputs = _pair(kl_div.policy, policy, log_predictions=log_predictions, targets=targets)
+    inputs = _pair(kl_div, policy, log_predictions=log_predictions, targets=targets)
     arguments.one_of("reduction", reduction, (*REDUCTIONS, "none", "mean", "batchmean"))
     shape, where = inputs[0].shape, _where(where, inputs[0])
     static = {"log_target": arguments.flag("log_target", log_target), "per_class": reduction == "none"}
@@ -82,7 +82,7 @@ def kl_div_with_logits(
       implementation: "auto", "tpu", "interpret" or "xla".
       config: tile sizes; None picks them.
     """
-    inputs = _pair(kl_div_with_logits.policy, policy, student_logits=student_logits, teacher_logits=teacher_logits)
+    inputs = _pair(kl_div_with_logits, policy, student_logits=student_logits, teacher_logits=teacher_logits)
     beta = float(arguments.flag("reverse", reverse))
     return _from_logits(inputs, beta, temperature, where, reduction, implementation, config)
 
@@ -106,7 +106,7 @@ def jsd(
     them the loss scales as β(1−β), so it does not approach either KL. The other arguments are those of
     `kl_div_with_logits`.
     """
-    inputs = _pair(jsd.policy, policy, student_logits=student_logits, teacher_logits=teacher_logits)
+    inputs = _pair(jsd, policy, student_logits=student_logits, teacher_logits=teacher_logits)
     if isinstance(beta, jax.core.Tracer) or not isinstance(beta, numbers.Real):
         raise TypeError(f"beta: expected a static Python number, got {type(beta).__name__}")
     if not 0 <= float(beta) <= 1:
@@ -114,7 +114,7 @@ def jsd(
     return _from_logits(inputs, float(beta), temperature, where, reduction, implementation, config)
 
 
-def _pair(declared: PrecisionPolicy, policy: PrecisionPolicy | None, **named: ArrayLike) -> list[jax.Array]:
+def _pair(op: precision.Op[..., Any], policy: PrecisionPolicy | None, **named: ArrayLike) -> list[jax.Array]:
     """Checks the two inputs, and rounds them as the policy says."""
     first, second = named
     a, b = inputs = [arguments.floats(name, value) for name, value in named.items()]
@@ -122,8 +122,8 @@ def _pair(declared: PrecisionPolicy, policy: PrecisionPolicy | None, **named: Ar
         raise ValueError(f"{first}: expected shape [..., classes] with at least one class, got {a.shape}")
     if b.shape != a.shape:
         raise ValueError(f"{second}: expected the shape of {first}, {a.shape}, got {b.shape}")
-    operand = precision.resolve(declared, policy, a.dtype, b.dtype).operand_dtype
-    inputs = [x.astype(jnp.float32) if x.dtype == jnp.float16 else x for x in inputs]  # A TPU cannot load float16.
+    operand = precision.resolve(op, policy, a.dtype, b.dtype).operand_dtype
+    inputs = [arguments.loadable(x) for x in inputs]
     return [x if operand in (x.dtype, jnp.float32) else precision.round_to(x, operand) for x in inputs]
 
 
@@ -174,7 +174,7 @@ def _apply(kernel: Callable[..., jax.Array], plan: vjp.Plan, inputs: list[jax.Ar
 
     def on_matrices(a: jax.Array, b: jax.Array) -> jax.Array:
         columns = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(a), 1)), scalars)
-        return kernel(plan, *arguments.vary_together((a, b, *columns)))
+        return kernel(plan, *varying.together((a, b, *columns)))
 
     if plan.backend.implementation != "xla" and _keeps_last_row_axis(shape):
         return jax.vmap(on_matrices)(*(x.reshape(-1, *shape[-2:]) for x in inputs)).reshape(result_shape)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from pallas_kernels import arguments
+from pallas_kernels import varying
 
 Row = dict[str, jax.Array]  # Per-row values, each a float32 column that broadcasts against the classes.
 
@@ -79,4 +79,4 @@ def in_slabs(run: Callable[..., Out], height: int, program: Program, inputs: Seq
         (jnp.zeros((rows, 1), jnp.float32),) * program.totals,
         tuple(jnp.zeros((rows, classes), dtype) for dtype in program.dtypes),
     )
-    return lax.fori_loop(0, -(-rows // height), slab, arguments.vary_together((empty, inputs))[0])
+    return lax.fori_loop(0, -(-rows // height), slab, varying.together((empty, inputs))[0])

@@ -8,6 +8,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 import pallas_kernels as pk
 from benchmarks import peers
+from pallas_kernels.grouped.spec import skewed_sizes
 
 
 def bf16(*shape):
@@ -31,7 +32,7 @@ def test_splash(block, hbm, mxu, steps):
 @pytest.mark.parametrize(("rows", "mxu", "steps"), [(256, 1.48, 190), (128, 1.24, 318)])
 def test_megablox(rows, mxu, steps):
     x, w = bf16(32768, 2048), bf16(64, 2048, 1024)
-    cost = pk.estimate(peers.megablox((rows, 2048, 1024)), x, w, peers.skewed_group_sizes(32768, 64))
+    cost = pk.estimate(peers.megablox((rows, 2048, 1024)), x, w, skewed_sizes(32768, 64))
     assert round(cost.hbm_bytes / (2 * (x.size + w.size + 32768 * 1024)), 2) == 1
     assert (round(cost.matmul_flops / (2 * x.size * 1024), 2), cost.steps, cost.unseen) == (mxu, steps, ())
 

@@ -1,10 +1,11 @@
 """Values, dtypes and gradients of every op against its reference."""
 
+import jax
 import jax.numpy as jnp
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels import testing
+from pallas_kernels import calls, verdicts
 from pallas_kernels.registry import KERNELS
 from tests.helpers import check, every_implementation, every_kernel, small_inputs
 
@@ -38,24 +39,12 @@ CONTROLS = {f"{spec.name}: {c.name}": (spec, c) for spec in KERNELS.values() for
 
 @pytest.mark.parametrize(("spec", "control"), CONTROLS.values(), ids=CONTROLS)
 def test_control_is_caught(spec, control):
-    inputs = control.inputs(spec)
-    options = {"implementation": "xla"}
-    assert control.caught(
-        testing.compare(
-            control.function,
-            spec.reference,
-            inputs,
-            policy=spec.resolved_policy(inputs),
-            options=options,
-            emulate=control.emulate,
-        )
-    )
+    assert verdicts.caught(spec, control, small_inputs(spec, control.dtype), implementation="xla")[0]
 
 
 @every_kernel
 def test_zeros_do_not_pass_for_any_gradient(spec):
-    inputs = small_inputs(spec)
-    found = testing.compare(
-        lambda **x: 0 * spec.function(**x), spec.reference, inputs, policy=spec.resolved_policy(inputs)
-    )
-    assert min(check.budget_used for check in found.checks) > 10
+    def zeros(**inputs):
+        return jnp.zeros_like(jax.eval_shape(*calls.bind(spec.function, inputs)))
+
+    assert min(check.budget_used for check in verdicts.compare(spec, small_inputs(spec), zeros).checks) > 10

@@ -1,0 +1,58 @@
+"""Grouped dense beside megablox and `ragged_dot`; and what each policy, and invariance, cost a router's matmul."""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import pallas_kernels as pk
+from benchmarks import peers
+from benchmarks.cases import Case, Contender, ours, peer
+from pallas_kernels.registry import KERNELS
+from pallas_kernels.spec import Keywords, Shape
+
+
+def _no_bias(inputs: Keywords) -> Keywords:
+    """The peers have none."""
+    return {name: x for name, x in inputs.items() if name != "bias"}
+
+
+def _megablox(shape: Shape) -> Contender:
+    rows, depth, width, _ = shape
+    heights = [m for m in (128, 256, 512, 1024) if rows % m == 0] or [rows]
+    depths, widths = ({min(size, most) for most in (1024, 2048, 4096)} for size in (depth, width))
+    tiles = itertools.product(heights, sorted(depths), sorted(widths | {min(width, 1024) // 2}))
+    return Contender("megablox", {"x".join(map(str, x)): peers.megablox(x) for x in tiles}, platforms=("tpu",))
+
+
+def _ragged_dot(x: jax.Array, kernel: jax.Array, group_sizes: jax.Array) -> jax.Array:
+    return lax.ragged_dot(x, kernel, group_sizes)
+
+
+def _dot(precision: str) -> Callable[..., jax.Array]:
+    return lambda a, b: jnp.dot(a, b, precision=precision)
+
+
+def cases() -> Iterator[Case]:
+    spec = KERNELS["grouped_dense"]
+    ragged_dot = Contender("ragged_dot", {"": _ragged_dot}, platforms=("cpu", "gpu"))
+    for shape in spec.real_shapes:
+        yield Case(spec, shape, "bfloat16", (ours(spec), _megablox(shape), ragged_dot), edit=_no_bias)
+    quantized = (ours(spec, f"ours {policy}", policy=policy) for policy in (pk.BF16, pk.INT8, pk.FP8, pk.MXFP8))
+    yield Case(spec, spec.real_shapes[0], "bfloat16", tuple(quantized), "by policy", _no_bias)
+    for groups in (2, 8, 64):
+        yield Case(spec, (4096, 512, 512, groups), "float32", (ours(spec), ragged_dot), edit=_no_bias, cpu_sized=True)
+
+    spec = KERNELS["matmul"]
+    contenders = (
+        *(
+            ours(spec, f"ours {policy}", policy=policy.with_output(jnp.float32))
+            for policy in (pk.BF16, pk.BF16X3, pk.FP32)
+        ),
+        peer("jnp.dot", _dot("default")),
+        peer("jnp.dot highest", _dot("highest")),
+    )
+    for tokens, experts, cpu_sized in itertools.product((1, 64, 8192), (8, 128, 256), (False, True)):
+        yield Case(spec, (tokens, 4096, experts), "float32", contenders, "router", _no_bias, cpu_sized)

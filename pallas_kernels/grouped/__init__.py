@@ -1,0 +1,1 @@
+"""Matrix products in which each group of rows has its own weights."""

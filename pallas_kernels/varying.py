@@ -1,0 +1,41 @@
+"""Types inside `shard_map`, which record the mesh axes over which a value differs between devices."""
+
+from typing import Any, TypeVar
+
+import jax
+from jax import lax
+from jax.extend import core
+from jax.interpreters import batching, mlir
+from jax.sharding import ManualAxisType
+
+T = TypeVar("T")
+
+
+def axes(tree: Any) -> frozenset[Any]:
+    """The axes over which any leaf varies."""
+    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(tree)))
+
+
+def over(tree: T, wanted: frozenset[Any]) -> T:
+    def vary(x: jax.Array) -> jax.Array:
+        missing = wanted - axes(x)
+        return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
+
+    return jax.tree.map(vary, tree)
+
+
+def together(tree: T) -> T:
+    """Gives all leaves the same axes, so that JAX sums the gradients of the replicated ones."""
+    return over(tree, axes(tree))
+
+
+def forget(tree: T) -> T:
+    """The same values, typed as if they did not vary. Pallas's interpreters fail the type check otherwise."""
+    return jax.tree.map(lambda x: _forget_p.bind(x) if axes(x) else x, tree)
+
+
+_forget_p = core.Primitive("forget_varying")
+_forget_p.def_impl(lambda x: x)
+_forget_p.def_abstract_eval(lambda x: x.update(manual_axis_type=ManualAxisType()))
+mlir.register_lowering(_forget_p, lambda _, x: [x])
+batching.fancy_primitive_batchers[_forget_p] = lambda _, args, dims: (_forget_p.bind(*args), dims[0])
