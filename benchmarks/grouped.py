@@ -38,7 +38,7 @@ def _dot(precision: str) -> Callable[..., jax.Array]:
 def cases() -> Iterator[Case]:
     spec = KERNELS["grouped_dense"]
     ragged_dot = Contender("ragged_dot", {"": _ragged_dot}, platforms=("cpu", "gpu"))
-    for shape in spec.real_shapes:
+    for shape in (*spec.real_shapes[:3], (8192, 4096, 14336, 8)):
         yield Case(spec, shape, "bfloat16", (ours(spec), _megablox(shape), ragged_dot), edit=_no_bias)
     quantized = (ours(spec, f"ours {policy}", policy=policy) for policy in (pk.BF16, pk.INT8, pk.FP8, pk.MXFP8))
     yield Case(spec, spec.real_shapes[0], "bfloat16", tuple(quantized), "by policy", _no_bias)

@@ -8,6 +8,8 @@ from pallas_kernels.analysis.findings import Finding, Findings
 from pallas_kernels.analysis.preflight import preflight
 from pallas_kernels.divergence.api import jsd, kl_div, kl_div_with_logits
 from pallas_kernels.divergence.config import DivergenceConfig
+from pallas_kernels.flash.api import attention
+from pallas_kernels.flash.config import AttentionConfig
 from pallas_kernels.grouped.api import grouped_dense, matmul
 from pallas_kernels.grouped.config import GroupedConfig
 from pallas_kernels.grouped.quantized import QuantizedWeights, quantize
@@ -20,6 +22,7 @@ __all__ = [
     "FP32",
     "INT8",
     "MXFP8",
+    "AttentionConfig",
     "DivergenceConfig",
     "Estimate",
     "Finding",
@@ -27,6 +30,7 @@ __all__ = [
     "GroupedConfig",
     "PrecisionPolicy",
     "QuantizedWeights",
+    "attention",
     "audit",
     "emulate",
     "estimate",

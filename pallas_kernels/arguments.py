@@ -51,11 +51,11 @@ def loadable(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32) if x.dtype == jnp.float16 else x
 
 
-def mask(name: str, value: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
+def mask(name: str, value: ArrayLike, shape: tuple[int, ...] | None = None) -> jax.Array:
     x = array(name, value)
     if x.dtype != jnp.bool_:
         raise TypeError(f"{name}: expected booleans (for a 0/1 mask, pass `mask != 0`), got {x.dtype}")
-    return shaped(name, x, shape)
+    return x if shape is None else shaped(name, x, shape)
 
 
 def positive_scalar(name: str, value: ArrayLike) -> jax.Array:

@@ -25,6 +25,7 @@ def polynomial(coefficients: list[float], x: jax.Array) -> jax.Array:
 
 
 _LOG1P = fit(lambda x: np.log1p(x) / x, 7, 0, 1)
+_TANH = fit(lambda y: np.tanh(np.sqrt(y)) / np.sqrt(y), 5, 0, 1)
 
 
 def _rough_log(chip: Chip) -> bool:
@@ -41,6 +42,14 @@ def log(x: jax.Array, chip: Chip) -> jax.Array:
 def log1p(x: jax.Array, chip: Chip) -> jax.Array:
     """log(1 + x) for x in [0, 1]."""
     return x * polynomial(_LOG1P, x) if _rough_log(chip) else jnp.log1p(x)
+
+
+def tanh(x: jax.Array, chip: Chip) -> jax.Array:
+    """v5e's own is 1.6e-4 off, and a soft cap multiplies that by the cap."""
+    if chip.ulps.tanh <= chip.ulps.exp:
+        return jnp.tanh(x)
+    w = jnp.exp(-2 * jnp.abs(x))
+    return jnp.where(jnp.abs(x) < 1, x * polynomial(_TANH, x * x), jnp.sign(x) * (1 - w) * reciprocal(1 + w))
 
 
 def reciprocal(x: jax.Array) -> jax.Array:

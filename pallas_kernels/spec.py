@@ -33,6 +33,7 @@ class Control:
       fails: what must catch it: its numbers, its dtype, or the check of batch invariance.
       dtype: the dtype of the inputs that show the fault, if not the declared one.
       emulate: the chip to emulate unless another is asked for, if the fault does not show on a CPU.
+      keywords: further arguments that it needs.
     """
 
     name: str
@@ -40,6 +41,7 @@ class Control:
     fails: Literal["numbers", "dtype", "invariance"] = "numbers"
     dtype: DTypeLike | None = None
     emulate: str | None = None
+    keywords: Keywords = dataclasses.field(default_factory=dict, compare=False)
 
 
 @dataclasses.dataclass(frozen=True)

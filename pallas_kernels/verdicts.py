@@ -49,6 +49,7 @@ def caught(
     spec: KernelSpec, control: Control, inputs: Keywords, *, emulate: str | None = None, seed: int = 0, **options: Any
 ) -> tuple[bool, testing.Comparison]:
     """Whether the check that `control` is aimed at rejects it."""
+    inputs = inputs | control.keywords
     found = compare(spec, inputs, control.function, emulate=emulate or control.emulate, seed=seed, **options)
     if control.fails == "invariance":
         call, arrays = calls.bind(control.function, inputs, **options)

@@ -38,3 +38,10 @@ def grouped_dense(x, kernel, group_sizes, bias):
 
 def matmul(a, b, bias):
     return a @ b + bias
+
+
+def attention(query, key, value, is_causal):
+    key, value = (np.repeat(x, query.shape[2] // key.shape[2], 2) for x in (key, value))
+    scores = np.einsum("btnh,bsnh->bnts", query, key, optimize=True) / np.sqrt(query.shape[3])
+    scores = np.where(np.tri(query.shape[1], dtype=bool) | (not is_causal), scores, -np.inf)
+    return np.einsum("bnts,bsnh->btnh", np.exp(log_softmax(scores)), value, optimize=True)

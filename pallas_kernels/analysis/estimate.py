@@ -36,6 +36,7 @@ class _Value:
     sources: dict[object, int]
     stored: bool
     known: Known | None = None
+    origin: "tuple[Eqn, _Value] | None" = None  # The reshape or transpose that made it, and its operand.
 
 
 def _stored(aval: Any, value: Known | None = None) -> _Value:
@@ -56,8 +57,15 @@ def _keeps_layout(eqn: Eqn) -> bool:
     return name in primitives.names("copy device_put forget_varying name pcast pvary sharding_constraint stop_gradient")
 
 
+def _undoes(eqn: Eqn, earlier: Eqn) -> bool:
+    if eqn.primitive != earlier.primitive or eqn.outvars[0].aval.shape != earlier.invars[0].aval.shape:
+        return False
+    order = [earlier.params["permutation"][axis] for axis in eqn.params.get("permutation", ())]
+    return order == sorted(order)
+
+
 _FUSED = primitives.ELEMENTWISE.keys() | primitives.names(
-    "bitcast_convert_type broadcast_in_dim concatenate iota pad reshape rev squeeze stack tile transpose"
+    "bitcast_convert_type broadcast_in_dim concatenate iota pad rev squeeze stack tile"
 )
 _READS_PART = primitives.names("dynamic_slice gather slice split unstack")
 
@@ -111,6 +119,11 @@ class Counting(walker.Walker[_Value]):
         name, values = eqn.primitive.name, known.results(eqn, [x.known for x in args])
         if _keeps_layout(eqn):
             return [_Value(x.sources, x.stored, value) for x, value in zip(args, values, strict=False)]
+        if name in ("reshape", "transpose"):  # XLA drops one that undoes the one before.
+            if args[0].origin and _undoes(eqn, args[0].origin[0]):
+                return [args[0].origin[1]]
+            self._pending = self._pending + units.work(vector=eqn.outvars[0].aval.size)
+            return [_Value(args[0].sources, False, values[0], (eqn, args[0]))]
         amount = units.of(eqn, self.chip, in_kernel=False)
         if amount is None:
             self._unseen.append(

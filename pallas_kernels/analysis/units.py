@@ -64,6 +64,9 @@ def of(eqn: Eqn, chip: Chip, in_kernel: bool) -> np.ndarray | None:
     """The work of an equation that has no jaxpr inside, or None if it is not known."""
     name = eqn.primitive.name
     if name in primitives.DOTS:
+        batch, rows, depth, columns = dots.sizes(eqn)
+        if not in_kernel and rows == columns == 1:  # XLA gives inner products to the vector unit.
+            return work(flops=2 * batch * depth, vector=2 * batch * depth)
         return _dot(eqn, chip)
     if name in _FREE:
         return NOTHING

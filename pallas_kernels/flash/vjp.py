@@ -1,0 +1,63 @@
+"""Joins the forward and backward passes, and does their per-query arithmetic."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from pallas_kernels import elementary, wanted
+from pallas_kernels.flash import tpu_backward, tpu_bias, tpu_forward, xla
+from pallas_kernels.flash.tile import Operands, Plan
+
+
+def _run(plan: Plan, operands: Operands) -> tuple[jax.Array, ...]:
+    """The output and, as [B, N, T], the log-sum-exp and its two terms. Their sum would lose the second to a huge bias."""
+    dtype = jnp.bfloat16 if plan.policy.output_dtype == jnp.bfloat16 else jnp.float32
+    out, stats = (xla if plan.backend.implementation == "xla" else tpu_forward).forward(plan, operands, dtype)
+    top, total = stats[:, :, 0], stats[:, :, 1]
+    log_total = elementary.log(jnp.where(total == 0, 1, total), plan.backend.chip)
+    return out, jnp.where(total == 0, -jnp.inf, top * plan.unit + log_total), top, log_total
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def attend(plan: Plan, operands: Operands) -> tuple[jax.Array, ...]:
+    return _run(plan, operands)[:2]
+
+
+def _forward(plan: Plan, primals: Operands) -> tuple[Any, Any]:
+    (operands,), (marks,) = wanted.split(primals)
+    results = _run(plan, operands)
+    return results[:2], (operands, results, marks[:5])  # type: ignore[index]
+
+
+def _row_dots(plan: Plan, a: jax.Array, b: jax.Array) -> jax.Array:
+    products = a.astype(jnp.float32) * b.astype(jnp.float32)
+    return products.reshape(*a.shape[:2], plan.heads[0], -1).sum(3).swapaxes(1, 2) if plan.merged else products.sum(3)
+
+
+def _backward(plan: Plan, saved: Any, cotangents: Any) -> tuple[Operands]:
+    """The kernels get three rows for each query: its largest score, log₂ of its sum, and dO·O less the residual's cotangent."""
+    operands, (out, residual, top, log_total), marks = saved
+    *for_qkv, for_bias, for_sinks = (dtype is not None for dtype in wanted.dtypes(marks))
+    d_out, d_residual = (
+        jnp.zeros_like(x) if isinstance(g, SymbolicZero) else g
+        for g, x in zip(cotangents, (out, residual), strict=True)
+    )
+    alive = (operands.seen.low < operands.seen.high)[:, None]
+    delta = jnp.where(residual == -jnp.inf, 0, jnp.where(alive, _row_dots(plan, d_out, out), 0) - d_residual)
+    stats = jnp.stack([top, log_total * math.log2(math.e), delta], 2)
+    gradients: list[Any] = [None] * 4
+    if plan.backend.implementation == "xla":
+        gradients[:] = xla.backward(plan, operands, stats, d_out, for_bias)
+    else:
+        gradients[:3] = tpu_backward.backward(plan, operands, stats, d_out) if any(for_qkv) else [None] * 3
+        gradients[3] = tpu_bias.bias_gradient(plan, operands, stats, d_out) if for_bias else None
+    dq, dk, dv, d_bias = gradients
+    d_sinks = -jnp.where(delta == 0, 0, jnp.exp(operands.sinks - residual) * delta).sum(0) if for_sinks else None
+    return (Operands(dq, dk, dv, d_bias.astype(operands.bias.dtype) if for_bias else None, d_sinks, None, None),)  # type: ignore[arg-type]
+
+
+attend.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -1,0 +1,144 @@
+"""Attention as XLA loops over examples and tiles, with all heads at once. Arrays are [B, N, T, H].
+
+Each example runs by itself, so its bits do not depend on the batch.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels import chips, tiling, varying
+from pallas_kernels.flash import masks
+from pallas_kernels.flash.tile import Operands, Plan
+
+
+def _cut(x: jax.Array, starts: dict[int, tuple[Any, int]]) -> tuple[list[Any], list[int]]:
+    """The start and size of a slice on each axis. An axis of size 1 is broadcast, and stays whole."""
+    cuts = [starts[axis] if axis in starts and size > 1 else (0, size) for axis, size in enumerate(x.shape)]
+    return [jnp.int32(start) for start, _ in cuts], [size for _, size in cuts]
+
+
+def _take(x: Any, starts: dict[int, tuple[Any, int]]) -> Any:
+    return None if x is None else lax.dynamic_slice(x, *_cut(x, starts))
+
+
+def _add(total: jax.Array, starts: dict[int, tuple[Any, int]], x: jax.Array) -> jax.Array:
+    return lax.dynamic_update_slice(total, _take(total, starts) + x, _cut(total, starts)[0])
+
+
+class _Tiles:
+    """A tile that would pass the end of the keys moves back, and masks those that its neighbour has had."""
+
+    def __init__(self, plan: Plan, operands: Operands) -> None:
+        self.plan, self.operands, self.group = plan, operands, plan.heads[0] // plan.heads[1]
+        self.queries, self.keys = operands.query.shape[2], operands.key.shape[2]
+        most = 256 if chips.platform() == "cpu" else 1024
+        self.height, self.width = (min(tiling.even_tile(n, most, 8), n) for n in (self.queries, self.keys))
+        self.count = -(-self.queries // self.height)
+        self.reach = masks.reach(operands.seen, self.count * self.height, self.height)
+        self.rows = masks.rows(operands.seen, self.queries)
+
+    def over_queries(self, body: Callable[..., Any], carry: Any) -> Any:
+        """Folds `body(carry, b, i, at)` over all tiles of queries. `at` locates one in an array [B, N, T, ...]."""
+
+        def step(n: jax.Array, carry: Any) -> Any:
+            b, i = jnp.divmod(n, self.count)
+            return body(
+                carry, b, i, {0: (b, 1), 2: (jnp.minimum(i * self.height, self.queries - self.height), self.height)}
+            )
+
+        return self._loop(0, len(self.operands.query) * self.count, step, carry)
+
+    def _loop(self, start: Any, end: Any, step: Callable[..., Any], carry: Any) -> Any:
+        return lax.fori_loop(jnp.int32(start), jnp.int32(end), step, varying.over(carry, varying.axes(self.operands)))
+
+    def of_queries(self, x: jax.Array, b: jax.Array, at: Any) -> jax.Array:
+        return jax.vmap(masks.before, (0, None, None))(_take(x, at)[0], at[2][0], self.reach.query_end[b])
+
+    def over_keys(self, body: Callable[..., Any], carry: Any, b: jax.Array, i: jax.Array, at: Any) -> Any:
+        """Folds `body(carry, first_key, query, key, value, scores, tanh)` over the tiles that these queries see."""
+        operands, query = self.operands, self.of_queries(self.operands.query, b, at)
+        is_new = at[2][0] + jnp.arange(self.height) >= i * self.height
+        rows = _take(self.rows, at)[0]
+
+        def step(j: jax.Array, carry: Any) -> Any:
+            first = jnp.minimum(j * self.width, self.keys - self.width)
+            keys = {0: (b, 1), 2: (first, self.width)}
+            key, value = (
+                jnp.repeat(
+                    jax.vmap(masks.before, (0, None, None))(_take(x, keys)[0], first, self.reach.key_end[b]),
+                    self.group,
+                    0,
+                )
+                for x in (operands.key, operands.value)
+            )
+            ids = _take(operands.seen.key_ids, {0: (b, 1), 1: keys[2]})
+            fresh = rows.at[0].set(jnp.where(is_new, jnp.maximum(rows[0], j * self.width), self.keys))
+            visible = masks.visible(fresh, first, self.width, None if ids is None else ids.T)[None]
+            bias, mask = jax.tree.map(
+                lambda x: _take(x, at | {3: keys[2]})[0].swapaxes(1, 2), (operands.bias, operands.mask)
+            )
+            dense = bias, visible if mask is None else visible & (mask != 0)
+            dense = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(query), self.width, self.height)), dense)
+            return body(carry, first, query, key, value, *jax.vmap(self.plan.scores)(key, query, *dense))
+
+        low, high = self.reach.any_low[b, i], self.reach.any_high[b, i]
+        return self._loop(low // self.width, (high + self.width - 1) // self.width, step, carry)
+
+
+def forward(plan: Plan, operands: Operands, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    """The output, and each query's largest score and sum of exponentials as [B, N, 2, T]."""
+    tiles, (batch, heads, queries, _), size = _Tiles(plan, operands), operands.query.shape, plan.sizes[1]
+
+    def absorb(state: Any, _: Any, query: Any, key: Any, value: jax.Array, scores: jax.Array, tanh: Any) -> Any:
+        return jax.vmap(plan.absorb)(*state, scores, value)
+
+    def one_tile(results: Any, b: jax.Array, i: jax.Array, at: Any) -> Any:
+        sinks = None if operands.sinks is None else _take(operands.sinks[:, None], {2: at[2]})
+        start = *plan.start(sinks, (heads, 1, tiles.height)), jnp.zeros((heads, size, tiles.height), jnp.float32)
+        top, total, out = tiles.over_keys(absorb, start, b, i, at)
+        new = jax.vmap(plan.normalise)(total, out), jnp.concatenate([top, total], 1).swapaxes(1, 2)
+        is_new = (at[2][0] + jnp.arange(tiles.height) >= i * tiles.height)[:, None]
+        return tuple(_add(x, at, jnp.where(is_new, y, 0)[None]) for x, y in zip(results, new, strict=True))
+
+    out, stats = tiles.over_queries(
+        one_tile, tuple(jnp.zeros((batch, heads, queries, n), jnp.float32) for n in (size, 2))
+    )
+    return out.astype(dtype), stats.swapaxes(2, 3)
+
+
+def backward(plan: Plan, operands: Operands, stats: jax.Array, d_out: jax.Array, bias: bool) -> tuple[Any, ...]:
+    """dQ, dK, dV and, if `bias`, the bias's gradient."""
+    tiles = _Tiles(plan, operands)
+
+    def one_tile(totals: Any, b: jax.Array, i: jax.Array, at: Any) -> Any:
+        d_rows, own_stats = tiles.of_queries(d_out, b, at), _take(stats, {0: at[0], 3: at[2]})[0]
+
+        def add(totals: Any, first: jax.Array, query: Any, key: Any, value: Any, scores: Any, tanh: Any) -> Any:
+            p, ds = jax.vmap(plan.score_gradient)(scores, own_stats, value, d_rows)
+            dq, *shared = jax.vmap(plan.gradients)(p, ds, tanh, query, key, d_rows)
+            keys = {0: (b, 1), 2: (first, tiles.width)}
+            dk, dv = (
+                _add(t, keys, x.reshape(1, -1, tiles.group, *x.shape[1:]).sum(2))
+                for t, x in zip(totals[1:3], shared, strict=True)
+            )
+            if not bias:
+                return totals[0] + dq, dk, dv, None
+            summed = tuple(axis for axis, size in enumerate(totals[3].shape) if size == 1)
+            return (
+                totals[0] + dq,
+                dk,
+                dv,
+                _add(totals[3], at | {3: keys[2]}, ds.swapaxes(1, 2)[None].sum(summed, keepdims=True)),
+            )
+
+        dq = jnp.zeros((plan.heads[0], plan.sizes[0], tiles.height), jnp.float32)
+        dq, *rest = tiles.over_keys(add, (dq, *totals[1:]), b, i, at)
+        return _add(totals[0], at, dq.swapaxes(1, 2)[None]), *rest
+
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (*operands[:3], operands.bias if bias else None))
+    dq, dk, dv, d_bias = tiles.over_queries(one_tile, zeros)
+    return *(x.astype(y.dtype) for x, y in zip((dq * plan.scale, dk * plan.scale, dv), operands, strict=False)), d_bias
