@@ -11,11 +11,11 @@ import jax
 from rich.console import Console
 from rich.progress import track
 
-from benchmarks import attention, divergence, grouped, run, tables
+from benchmarks import attention, divergence, fused, grouped, run, tables
 from pallas_kernels import chips
 from pallas_kernels.registry import KERNELS
 
-SUITES = (divergence, grouped, attention)
+SUITES = (divergence, grouped, attention, fused)
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:

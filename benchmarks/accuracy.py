@@ -1,4 +1,4 @@
-"""The divergences' worst relative error against float64, under each chip's emulated rounding."""
+"""The losses' worst error against float64, on a CPU and under each chip's emulated rounding."""
 
 import functools
 from collections.abc import Callable
@@ -21,7 +21,7 @@ def _kl(log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
     return (np.exp(log_p) * (log_p - log_q)).sum(-1)
 
 
-def main() -> None:
+def divergences() -> Table:
     """Logits near −100 and 50,257 classes, with divergences from about 1e-8 to 5."""
     rng = np.random.default_rng(0)
     student = (3 * rng.standard_normal((64, 50257)) - 100).astype(np.float32)
@@ -42,8 +42,21 @@ def main() -> None:
         table.add_row(
             op.__name__, kind, *(f"{np.abs(x / exact if kind == 'relative' else x).max():.0e}" for x in errors)
         )
-    Console().print(table)
+    return table
+
+
+def fused() -> Table:
+    """A student of hidden size 1024, and a teacher whose logits differ from it by 1e-4 times normal noise."""
+    rng = np.random.default_rng(0)
+    hidden, kernel = rng.standard_normal((16, 1024), np.float32), rng.standard_normal((1024, 50257), np.float32) / 16
+    teacher = kernel + np.float32(1e-4 / 32) * rng.standard_normal(kernel.shape, np.float32)
+    exact = _kl(*(_log_softmax(hidden.astype(np.float64) @ x) for x in (teacher, kernel)))
+    table = Table("distillation_loss", "divergence", "worst relative error")
+    for name in ("xla", "interpret"):
+        loss = np.asarray(pk.distillation_loss(hidden, kernel, hidden, teacher, implementation=name))
+        table.add_row(name, f"{exact.mean():.0e}", f"{np.abs(loss / exact - 1).max():.1e}")
+    return table
 
 
 if __name__ == "__main__":
-    main()
+    Console().print(divergences(), fused())

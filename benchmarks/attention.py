@@ -63,5 +63,5 @@ def cases() -> Iterator[Case]:
     yield _case((1, 32768, 8, 2, 128), window=1024)
     contenders = ours(SPEC), Contender("jax.nn", {"": jax.nn.dot_product_attention})
     for dtype, causal in itertools.product(("float32", "bfloat16"), (True, False)):
-        edit = functools.partial(dict, is_causal=causal)
+        edit: Any = functools.partial(dict, is_causal=causal)
         yield Case(SPEC, (1, 2048, 8, 2, 128), dtype, contenders, "causal" if causal else "full", edit, cpu_sized=True)

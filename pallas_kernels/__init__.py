@@ -6,6 +6,8 @@ from pallas_kernels.analysis.emulate import emulate
 from pallas_kernels.analysis.estimate import estimate
 from pallas_kernels.analysis.findings import Finding, Findings
 from pallas_kernels.analysis.preflight import preflight
+from pallas_kernels.distillation.api import distillation_loss, linear_cross_entropy, topk_distillation_loss
+from pallas_kernels.distillation.config import FusedLossConfig
 from pallas_kernels.divergence.api import jsd, kl_div, kl_div_with_logits
 from pallas_kernels.divergence.config import DivergenceConfig
 from pallas_kernels.flash.api import attention
@@ -27,18 +29,22 @@ __all__ = [
     "Estimate",
     "Finding",
     "Findings",
+    "FusedLossConfig",
     "GroupedConfig",
     "PrecisionPolicy",
     "QuantizedWeights",
     "attention",
     "audit",
+    "distillation_loss",
     "emulate",
     "estimate",
     "grouped_dense",
     "jsd",
     "kl_div",
     "kl_div_with_logits",
+    "linear_cross_entropy",
     "matmul",
     "preflight",
     "quantize",
+    "topk_distillation_loss",
 ]

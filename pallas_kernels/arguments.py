@@ -1,5 +1,8 @@
 """Checks and conversions that ops apply to what users pass."""
 
+import math
+import numbers
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -7,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from pallas_kernels import elementary
 from pallas_kernels.precision import FLOATS
 
 T = TypeVar("T")
@@ -58,15 +62,39 @@ def mask(name: str, value: ArrayLike, shape: tuple[int, ...] | None = None) -> j
     return x if shape is None else shaped(name, x, shape)
 
 
-def positive_scalar(name: str, value: ArrayLike) -> jax.Array:
-    """A float32 scalar. A traced one cannot be refused, so it becomes NaN unless it is positive and finite."""
+def scalar(name: str, value: ArrayLike, expected: str, allowed: Callable[[Any], Any]) -> jax.Array:
+    """A float32 scalar. A traced one cannot be refused, so it becomes NaN unless it is `allowed`."""
     x = value if isinstance(value, jax.Array) else np.asarray(value)
     if x.shape or not (jnp.issubdtype(x.dtype, jnp.floating) or jnp.issubdtype(x.dtype, jnp.integer)):
         raise ValueError(f"{name}: expected a real scalar, got {x.dtype}{list(x.shape)}")
-    if not isinstance(x, jax.core.Tracer) and not 0 < float(x) < np.inf:
-        raise ValueError(f"{name}: expected a positive finite number, got {value}")
+    if not isinstance(x, jax.core.Tracer) and not allowed(float(x)):
+        raise ValueError(f"{name}: expected {expected}, got {value}")
     x = jnp.asarray(x, jnp.float32)
-    return jnp.where((x > 0) & (x < jnp.inf), x, jnp.nan)
+    return jnp.where(allowed(x), x, jnp.nan)
+
+
+def number(name: str, value: Any, positive: bool = False) -> float:
+    is_scalar = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+    if isinstance(value, jax.core.Tracer) or not is_scalar:
+        raise TypeError(f"{name}: expected a static number, got {value!r}")
+    if not math.isfinite(result := float(value)) or (positive and result <= 0):
+        raise ValueError(f"{name}: expected a finite{' positive' * positive} number, got {value}")
+    return result
+
+
+def beta(value: Any) -> float:
+    if not 0 <= (result := number("beta", value)) <= 1:
+        raise ValueError(f"beta: expected a number from 0 to 1, got {value}")
+    return result
+
+
+def inverse_temperature(value: ArrayLike) -> jax.Array | None:
+    """1/T as an operand, or None for a plain 1, which saves kernels a multiplication."""
+    if isinstance(value, int | float) and value == 1:
+        return None
+    return elementary.reciprocal(
+        scalar("temperature", value, "a positive finite number", lambda x: (x > 0) & (x < np.inf))
+    )
 
 
 def flag(name: str, value: Any) -> bool:

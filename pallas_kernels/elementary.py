@@ -44,7 +44,13 @@ def log1p(x: jax.Array, chip: Chip) -> jax.Array:
     return x * polynomial(_LOG1P, x) if _rough_log(chip) else jnp.log1p(x)
 
 
-def tanh(x: jax.Array, chip: Chip) -> jax.Array:
+def soft_cap(x: jax.Array, cap: float, chip: Chip, scale: float = 1.0) -> tuple[jax.Array, jax.Array]:
+    """cap·tanh(scale·x/cap), and the tanh, whose square gives the slope."""
+    squashed = _tanh(x * (scale / cap), chip)
+    return cap * squashed, squashed
+
+
+def _tanh(x: jax.Array, chip: Chip) -> jax.Array:
     """v5e's own is 1.6e-4 off, and a soft cap multiplies that by the cap."""
     if chip.ulps.tanh <= chip.ulps.exp:
         return jnp.tanh(x)

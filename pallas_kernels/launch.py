@@ -1,9 +1,11 @@
-"""The project's only `pallas_call`."""
+"""The project's only `pallas_call`, and two idioms of its kernels."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import ManualAxisType
@@ -50,3 +52,15 @@ def launch(
     if not interpret:
         return call(*varying.together(operands))
     return varying.over(call(*varying.forget(operands)), axes)
+
+
+def each(count: Any, body: Callable[[Any], None], start: Any = 0) -> None:
+    """A kernel's loop. Its index is int32 in x64 mode too."""
+    if isinstance(count, int) and count == 1:
+        return body(jnp.int32(0))
+    return lax.fori_loop(jnp.int32(start), jnp.int32(count), lambda i, _: body(i), None)
+
+
+def part(index: Any, size: int) -> Any:
+    """The slice number `index`, which Mosaic can see is aligned."""
+    return pl.ds(pl.multiple_of(index * size, size), size)

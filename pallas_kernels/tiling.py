@@ -2,10 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -41,6 +42,20 @@ def padded_bytes(shape: Sequence[Any], dtype: DTypeLike) -> Any:
     """The size of an array once its last two axes fill whole tiles. Sizes may be NumPy arrays."""
     *leading, rows, lanes = (1, 1, *shape)
     return math.prod(leading) * round_up(rows, sublanes(dtype)) * round_up(lanes, LANES) * np.dtype(dtype).itemsize
+
+
+def pack(columns: Iterable[jax.Array]) -> jax.Array:
+    """Columns side by side in the first lanes of one register's width."""
+    first, *rest = columns
+    packed = jnp.broadcast_to(first, (len(first), LANES))
+    lane = jax.lax.broadcasted_iota(jnp.int32, packed.shape, 1)
+    for i, column in enumerate(rest, 1):
+        packed = jnp.where(lane == i, column, packed)
+    return packed
+
+
+def unpack(packed: jax.Array, names: Iterable[str]) -> dict[str, jax.Array]:
+    return {name: packed[:, i : i + 1] for i, name in enumerate(names)}
 
 
 def check_multiples(config: Any, **multiples: int) -> None:

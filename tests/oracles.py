@@ -45,3 +45,16 @@ def attention(query, key, value, is_causal):
     scores = np.einsum("btnh,bsnh->bnts", query, key, optimize=True) / np.sqrt(query.shape[3])
     scores = np.where(np.tri(query.shape[1], dtype=bool) | (not is_causal), scores, -np.inf)
     return np.einsum("bnts,bsnh->btnh", np.exp(log_softmax(scores)), value, optimize=True)
+
+
+def linear_cross_entropy(hidden, kernel, labels):
+    return -log_softmax(hidden @ kernel)[np.arange(len(labels)), labels]
+
+
+def distillation_loss(student_hidden, student_kernel, teacher_hidden, teacher_kernel, temperature):
+    return jsd(student_hidden @ student_kernel, teacher_hidden @ teacher_kernel, 0, temperature)
+
+
+def topk_distillation_loss(hidden, kernel, teacher_indices, teacher_log_probs, temperature):
+    log_p, log_q = log_softmax(teacher_log_probs / temperature), log_softmax(hidden @ kernel / temperature)
+    return (np.exp(log_p) * (log_p - np.take_along_axis(log_q, teacher_indices, 1))).sum(1)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import numbers
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -10,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from pallas_kernels import arguments, backend, elementary, precision, tiling, varying
+from pallas_kernels import arguments, backend, precision, tiling, varying
 from pallas_kernels.backend import Implementation
 from pallas_kernels.divergence import config as configs
 from pallas_kernels.divergence import vjp
@@ -107,11 +106,7 @@ def jsd(
     `kl_div_with_logits`.
     """
     inputs = _pair(jsd, policy, student_logits=student_logits, teacher_logits=teacher_logits)
-    if isinstance(beta, jax.core.Tracer) or not isinstance(beta, numbers.Real):
-        raise TypeError(f"beta: expected a static Python number, got {type(beta).__name__}")
-    if not 0 <= float(beta) <= 1:
-        raise ValueError(f"beta: expected a number from 0 to 1, got {beta}")
-    return _from_logits(inputs, float(beta), temperature, where, reduction, implementation, config)
+    return _from_logits(inputs, arguments.beta(beta), temperature, where, reduction, implementation, config)
 
 
 def _pair(op: precision.Op[..., Any], policy: PrecisionPolicy | None, **named: ArrayLike) -> list[jax.Array]:
@@ -157,9 +152,7 @@ def _from_logits(
     where = _where(where, inputs[0])
     if beta > 0.5:  # The same divergence with the roles swapped, so kernels only see β ≤ 1/2.
         inputs, beta = inputs[::-1], 1 - beta
-    scale = None
-    if not (isinstance(temperature, int | float) and temperature == 1):
-        scale = elementary.reciprocal(arguments.positive_scalar("temperature", temperature))
+    scale = arguments.inverse_temperature(temperature)
     plan = _plan(inputs, implementation, config, True, beta=beta)
     return reduce_rows(_apply(vjp.from_logits, plan, inputs, (scale,)), where, reduction)
 

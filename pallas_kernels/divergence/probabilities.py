@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels import elementary
+from pallas_kernels import elementary, softmax
 from pallas_kernels.chips import Chip
 from pallas_kernels.divergence.sweep import Out, Program, Row, Sweep
 
@@ -36,7 +36,7 @@ def backward(log_target: bool, chip: Chip, log_q_dtype: Any, target_dtype: Any) 
         if target_dtype is not None:
             ratio = (target if log_target else elementary.log(target, chip)) - rest[0] + 1
             slopes.append(jnp.where(p == 0, 0, p * ratio if log_target else ratio))
-        return Out(arrays=tuple(jnp.where(weight == 0, 0, weight * slope) for slope in slopes))
+        return Out(arrays=tuple(softmax.weighted(weight, slope) for slope in slopes))
 
     def run(sweep: Sweep, row: Row) -> Out:
         return sweep(gradients, row, 0)

@@ -6,7 +6,7 @@ classes. It never sees a block, a ref or a grid, so the TPU kernels and XLA run 
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from pallas_kernels import varying
-
-Row = dict[str, jax.Array]  # Per-row values, each a float32 column that broadcasts against the classes.
+from pallas_kernels.softmax import Row
 
 
 class Out(NamedTuple):
@@ -59,11 +58,6 @@ class Program:
     dtypes: tuple[DTypeLike, ...] = ()
     one_pass: bool = True
     cost: tuple[int, int] = (8, 1)
-
-
-def anywhere(flags: jax.Array) -> Any:
-    """Whether a column of zeros and ones holds a one."""
-    return jnp.max(flags) > 0
 
 
 def in_slabs(run: Callable[..., Out], height: int, program: Program, inputs: Sequence[jax.Array], row: Row) -> Out:

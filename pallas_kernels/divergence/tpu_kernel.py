@@ -78,14 +78,7 @@ class _BlockSweep:
 def body(program: Program, names: Sequence[str], classes: int, *refs: Any) -> None:
     """Per-row values cross HBM with the rows along the lanes: as columns they would be padded 128-fold."""
     in_refs, row_ref, out_refs, totals_ref = refs
-    row: Row = {}
-    if names:
-        columns = row_ref[...].T
-        row = {name: columns[:, i : i + 1] for i, name in enumerate(names)}
+    row = tiling.unpack(row_ref[...].T, names) if names else {}
     totals = program.run(_BlockSweep(in_refs, out_refs, classes), row).totals
     if totals:
-        packed = jnp.broadcast_to(totals[0], (totals[0].shape[0], LANES))
-        lane = lax.broadcasted_iota(jnp.int32, packed.shape, 1)
-        for i, column in enumerate(totals[1:], 1):
-            packed = jnp.where(lane == i, column, packed)
-        totals_ref[...] = packed.T[: totals_ref.shape[0]]
+        totals_ref[...] = tiling.pack(totals).T[: totals_ref.shape[0]]

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from pallas_kernels import wanted
+from pallas_kernels import softmax, wanted
 from pallas_kernels.backend import Backend
 from pallas_kernels.divergence import logits, probabilities, tpu, xla
 from pallas_kernels.divergence.config import DivergenceConfig
@@ -70,22 +69,22 @@ def _statistics(plan: Plan, q_logits: jax.Array, p_logits: jax.Array, scale: jax
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def from_logits(plan: Plan, q_logits: jax.Array, p_logits: jax.Array, scale: jax.Array | None) -> jax.Array:
     """`scale` is 1/T, or None for 1."""
-    return logits.loss(_statistics(plan, q_logits, p_logits, scale), plan.beta)
+    return softmax.loss(_statistics(plan, q_logits, p_logits, scale), plan.beta)
 
 
 def _logits_forward(plan: Plan, q_logits: Any, p_logits: Any, scale: Any) -> tuple[jax.Array, Any]:
     values, marks = wanted.split(q_logits, p_logits, scale)
     row = _statistics(plan, *values)
-    return logits.loss(row, plan.beta), (values[:2], row, marks)
+    return softmax.loss(row, plan.beta), (values[:2], row, marks)
 
 
 def _logits_backward(plan: Plan, saved: Any, cotangent: jax.Array) -> tuple[jax.Array | None, ...]:
     inputs, row, marks = saved
     q_dtype, p_dtype, scale_dtype = wanted.dtypes(marks)
     program = logits.backward(plan.beta, plan.backend.chip, q_dtype, p_dtype, scale_dtype is not None)
-    out = plan.backward(program, inputs, logits.backward_row(row, cotangent, plan.beta))
-    skip = (cotangent == 0) | jnp.isinf(row["p_kl"])
-    scale = [jnp.where(skip, 0, cotangent * total / row["scale"]) for total in out.totals]
+    row = row | softmax.weights(row, cotangent, plan.beta) | {"shift": row["p_max"] - row["q_max"]}
+    out = plan.backward(program, inputs, row)
+    scale = [softmax.weighted(row["scale_weight"], total) for total in out.totals]
     return wanted.spread(marks, [*out.arrays, *scale])
 
 

@@ -52,7 +52,7 @@ def attention(
       mask: booleans that broadcast likewise; True lets a query see a key.
       scale: by default 1/√H. A traced one is multiplied into the query, which `BF16` then rounds.
       is_causal: a query sees no key after its position.
-      q_offset: the first query's position among the keys, a scalar or `[B]`. A causal mask or a window needs it if T ≠ S.
+      q_offset: the first query's position among the keys, a scalar or `[B]`. Causality and windows need it if T ≠ S.
       segment_ids: `[B, T]` integers, or a tuple of the queries' and the keys'. A query sees its own segment only.
       query_seq_lengths: `[B]`. Later queries give 0.
       key_value_seq_lengths: `[B]`. Later keys and values are ignored, whatever they hold.
@@ -87,8 +87,8 @@ def attention(
     )
     if isinstance(scale, jax.core.Tracer):
         q, scale = q.astype(jnp.float32) * arguments.shaped("scale", scale, ()).astype(jnp.float32), 1.0
-    scale = size**-0.5 if scale is None else checks.number("scale", scale)
-    cap = None if logits_soft_cap is None else checks.number("logits_soft_cap", logits_soft_cap, positive=True)
+    scale = size**-0.5 if scale is None else arguments.number("scale", scale)
+    cap = None if logits_soft_cap is None else arguments.number("logits_soft_cap", logits_soft_cap, positive=True)
     static = (
         policy,
         backend.resolve(implementation or "auto"),
@@ -122,7 +122,9 @@ def _apply(
     folded = group > 1 and queries * group <= LANES and all(x is None or x.shape[1:3] == (1, 1) for x in (bias, mask))
     if folded:
         q = q.swapaxes(1, 2).reshape(batch, -1, group * queries, q.shape[3]).swapaxes(1, 2)
-        seen = masks.Intervals(*jax.tree.map(lambda x: jnp.tile(x, (1, group)), seen[:4]), seen.key_ids)
+        seen = jax.tree.map(lambda x: jnp.tile(x, (1, group)), seen._replace(key_ids=None))._replace(
+            key_ids=seen.key_ids
+        )
         sinks = None if sinks is None else sinks.reshape(-1, group * queries)
     if chosen.implementation != "xla":
         q, k, v, bias = jax.tree.map(arguments.loadable, (q, k, v, bias))

@@ -1,7 +1,5 @@
 """Checks attention's arguments, and gives each one form."""
 
-import math
-import numbers
 from typing import Any
 
 import jax
@@ -36,18 +34,6 @@ def dense(name: str, x: jax.Array, full: tuple[int, ...]) -> jax.Array:
             f"{name}: expected a shape that broadcasts to [batch, heads, queries, keys] = {full}, got {x.shape}"
         )
     return x.reshape(shape)
-
-
-def number(name: str, value: Any, positive: bool = False) -> float:
-    if (
-        isinstance(value, jax.core.Tracer)
-        or not isinstance(value, numbers.Real | jax.Array | np.ndarray)
-        or np.ndim(value)
-    ):
-        raise TypeError(f"{name}: expected a static number, got {value!r}")
-    if not math.isfinite(result := float(value)) or (positive and result <= 0):
-        raise ValueError(f"{name}: expected a finite{' positive' * positive} number, got {value}")
-    return result
 
 
 def window(size: Any, is_causal: bool) -> tuple[int | None, int | None]:

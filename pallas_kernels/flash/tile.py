@@ -9,15 +9,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from pallas_kernels import elementary, mxu
 from pallas_kernels.backend import Backend
 from pallas_kernels.flash.config import AttentionConfig
 from pallas_kernels.flash.masks import Intervals
 from pallas_kernels.precision import PrecisionPolicy
+from pallas_kernels.softmax import LOWEST
 
-LOWEST = float(np.finfo(np.float32).min)
 _LOG2_E = math.log2(math.e)
 
 
@@ -63,8 +62,7 @@ class Plan:
         """The masked scores, and tanh of the soft cap's argument."""
         s, tanh = mxu.dot(key, query, self.policy, mxu.NT), None
         if self.cap is not None:
-            tanh = elementary.tanh(s * (self.scale / self.cap), self.backend.chip)
-            s = self.cap * tanh
+            s, tanh = elementary.soft_cap(s, self.cap, self.backend.chip, self.scale)
         elif self.unit != self.scale:
             s *= self.scale
         s = s if bias is None else s + bias

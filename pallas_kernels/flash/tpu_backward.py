@@ -14,10 +14,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from pallas_kernels import tiling
 from pallas_kernels.flash import masks
 from pallas_kernels.flash.tile import Operands, Plan
-from pallas_kernels.flash.tpu_blocks import Blocks, Inputs, Place, Tables, Tile, each, part
-from pallas_kernels.launch import launch
+from pallas_kernels.flash.tpu_blocks import Blocks, Inputs, Place, Tables, Tile
+from pallas_kernels.launch import each, launch, part
 
 
 class _Span(NamedTuple):
@@ -33,13 +34,14 @@ def backward(plan: Plan, operands: Operands, stats: jax.Array, d_out: jax.Array)
     keys, span = plan.length(operands.key), plan.config.span
     if keys <= span:
         return _span(plan, operands, stats, d_out, None, jnp.int32(0))
-    dq, parts = jnp.zeros_like(operands.query, jnp.float32), []
+    axis, shape, queries = 1 if plan.merged else 2, list(operands.query.shape), plan.length(operands.query)
+    shape[axis] = tiling.round_up(queries, plan.config.queries)  # The strict interpreter cannot alias a ragged array.
+    dq, parts = jnp.zeros_like(operands.query, jnp.float32, shape), []
     for start in range(0, keys, span):
         dq, *rest = _span(plan, operands, stats, d_out, dq, jnp.int32(start))
         parts.append(rest)
-    axis = 1 if plan.merged else 2
     dk, dv = (lax.slice_in_dim(jnp.concatenate(x, axis), 0, keys, axis=axis) for x in zip(*parts, strict=True))
-    return dq.astype(operands.query.dtype), dk, dv
+    return lax.slice_in_dim(dq, 0, queries, axis=axis).astype(operands.query.dtype), dk, dv
 
 
 def _locate(blocks: Blocks, *position: Any) -> tuple[Place, Any, Any]:

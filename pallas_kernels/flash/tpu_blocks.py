@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels import tiling
 from pallas_kernels.flash import masks
 from pallas_kernels.flash.tile import Operands, Plan
+from pallas_kernels.launch import each, part
 
 MOST_TILES = 2**15  # Of queries, over all examples that have masks of their own. The tables must fit in SMEM.
 
@@ -44,16 +45,6 @@ class Tables(NamedTuple):
     first: jax.Array
     last: jax.Array
     extra: Any = None
-
-
-def each(count: Any, body: Callable[[Any], None], start: Any = 0) -> None:
-    if isinstance(count, int) and count == 1:
-        return body(jnp.int32(0))
-    return lax.fori_loop(jnp.int32(start), jnp.int32(count), lambda i, _: body(i), None)
-
-
-def part(index: Any, size: int) -> Any:
-    return pl.ds(pl.multiple_of(index * size, size), size)
 
 
 class Blocks:

@@ -9,8 +9,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.flash import masks
 from pallas_kernels.flash.tile import Operands, Plan
-from pallas_kernels.flash.tpu_blocks import Blocks, Inputs, Place, Tables, Tile, each, part
-from pallas_kernels.launch import launch
+from pallas_kernels.flash.tpu_blocks import Blocks, Inputs, Place, Tables, Tile
+from pallas_kernels.launch import each, launch, part
 
 
 def forward(plan: Plan, operands: Operands, dtype: Any) -> tuple[jax.Array, jax.Array]:

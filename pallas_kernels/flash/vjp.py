@@ -14,7 +14,7 @@ from pallas_kernels.flash.tile import Operands, Plan
 
 
 def _run(plan: Plan, operands: Operands) -> tuple[jax.Array, ...]:
-    """The output and, as [B, N, T], the log-sum-exp and its two terms. Their sum would lose the second to a huge bias."""
+    """The output and, as [B, N, T], the log-sum-exp and its two terms, of which a huge bias would swamp one."""
     dtype = jnp.bfloat16 if plan.policy.output_dtype == jnp.bfloat16 else jnp.float32
     out, stats = (xla if plan.backend.implementation == "xla" else tpu_forward).forward(plan, operands, dtype)
     top, total = stats[:, :, 0], stats[:, :, 1]
@@ -39,7 +39,7 @@ def _row_dots(plan: Plan, a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def _backward(plan: Plan, saved: Any, cotangents: Any) -> tuple[Operands]:
-    """The kernels get three rows for each query: its largest score, log₂ of its sum, and dO·O less the residual's cotangent."""
+    """Kernels get three rows: each query's largest score, log₂ of its sum, and dO·O less the residual's cotangent."""
     operands, (out, residual, top, log_total), marks = saved
     *for_qkv, for_bias, for_sinks = (dtype is not None for dtype in wanted.dtypes(marks))
     d_out, d_residual = (

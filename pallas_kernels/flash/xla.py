@@ -94,7 +94,7 @@ def forward(plan: Plan, operands: Operands, dtype: Any) -> tuple[jax.Array, jax.
     tiles, (batch, heads, queries, _), size = _Tiles(plan, operands), operands.query.shape, plan.sizes[1]
 
     def absorb(state: Any, _: Any, query: Any, key: Any, value: jax.Array, scores: jax.Array, tanh: Any) -> Any:
-        return jax.vmap(plan.absorb)(*state, scores, value)
+        return jax.vmap(plan.absorb)(state[0], state[1], state[2], scores, value)
 
     def one_tile(results: Any, b: jax.Array, i: jax.Array, at: Any) -> Any:
         sinks = None if operands.sinks is None else _take(operands.sinks[:, None], {2: at[2]})
@@ -141,4 +141,6 @@ def backward(plan: Plan, operands: Operands, stats: jax.Array, d_out: jax.Array,
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (*operands[:3], operands.bias if bias else None))
     dq, dk, dv, d_bias = tiles.over_queries(one_tile, zeros)
-    return *(x.astype(y.dtype) for x, y in zip((dq * plan.scale, dk * plan.scale, dv), operands, strict=False)), d_bias
+    return *(
+        x.astype(y.dtype) for x, y in zip((dq * plan.scale, dk * plan.scale, dv), operands[:3], strict=True)
+    ), d_bias

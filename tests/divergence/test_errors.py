@@ -19,7 +19,7 @@ X = np.zeros((2, 3), np.float32)
         ({"where": X[:, 0]}, "where: expected booleans.*float32"),
         ({"beta": 1.5}, "beta: .*0 to 1, got 1.5"),
         ({"beta": float("nan")}, "beta: .*got nan"),
-        ({"beta": jnp.array(0.5)}, "beta: expected a static"),
+        ({"beta": "0.5"}, "beta: expected a static"),
         ({"temperature": 0}, "temperature: .*positive.*got 0"),
         ({"temperature": np.ones(2)}, r"temperature: expected a real scalar, got float64\[2\]"),
         ({"reduction": "mean"}, "reduction: .*row_mean.*got 'mean'"),

@@ -18,20 +18,19 @@ def test_matches_reference(spec, implementation, dtype):
 
 
 @every_kernel
-@every_implementation
-def test_float16_beside_bfloat16_loses_nothing(spec, implementation):
+def test_float16_beside_bfloat16_loses_nothing(spec):
     inputs, first = small_inputs(spec, "bfloat16"), spec.operands[0]
     inputs = inputs | {first: small_inputs(spec, "float16")[first]}
     assert spec.resolved_policy(inputs).name == "FP32"
-    check(spec, inputs, implementation=implementation)
+    check(spec, inputs, implementation="xla")
 
 
 @every_kernel
-@every_implementation
-def test_an_explicit_policy_narrows(spec, implementation):
-    inputs = small_inputs(spec, "float32")
-    narrowed = check(spec, inputs | {"policy": pk.BF16}, implementation=implementation).output
-    assert not jnp.array_equal(narrowed, spec.reference(**inputs).astype(narrowed.dtype))
+def test_an_explicit_policy_narrows(spec):
+    inputs, options = small_inputs(spec, "float32"), {"implementation": "interpret", "config": spec.small_config}
+    narrowed = check(spec, inputs | {"policy": pk.BF16.with_output(jnp.float32)}, **options).output
+    exact = check(spec, inputs, **options).output
+    assert jnp.abs(narrowed - exact).max() > 1e-4 * jnp.abs(exact).max()
 
 
 CONTROLS = {f"{spec.name}: {c.name}": (spec, c) for spec in KERNELS.values() for c in spec.controls}

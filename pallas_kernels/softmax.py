@@ -1,11 +1,13 @@
-"""What each class adds to a divergence between softmaxes, and to its gradients.
+"""What each class adds to a divergence between softmaxes, and to its gradients. Plain and fused kernels share it.
 
 p and q are the two distributions, u = log(p/q), and m = βp + (1−β)q with β ≤ 1/2. The loss is KL(p‖q) at
 β = 0 and β·KL(p‖m) + (1−β)·KL(q‖m) otherwise.
 """
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +15,12 @@ import numpy as np
 
 from pallas_kernels import elementary
 from pallas_kernels.chips import Chip
-from pallas_kernels.divergence.sweep import Row
 
+Row = dict[str, jax.Array]  # Per-row values, each a float32 column that broadcasts against the classes.
+
+# The plain sums are off by about as much as exp is, 1.4e-5 on the worst TPU, however small the divergence.
+# So that this stays under 1e-4 of it, rows with a smaller KL than this count as near, and are summed with care.
+NEAR = 0.25
 LOWEST = float(np.finfo(np.float32).min)
 _EXCESS = elementary.fit(lambda u: (np.expm1(-u) + u) / u**2, 5, -1, 1)
 
@@ -30,6 +36,21 @@ def exact_difference(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     high = a - b
     b_part = a - high
     return high, (a - (high + b_part)) + (b_part - b)
+
+
+def kl_term(weighted_ratio: jax.Array, ratio: jax.Array, gap: jax.Array, close: jax.Array) -> jax.Array:
+    """q − p + p·u, which is never negative, from p·u, u and q − p. Where `close`, |u| must be below 1."""
+    return jnp.where(close, weighted_ratio * ratio * elementary.polynomial(_EXCESS, ratio), gap + weighted_ratio)
+
+
+def weighted(weight: jax.Array, x: jax.Array) -> jax.Array:
+    """A row of weight 0 is masked, and may hold anything."""
+    return jnp.where(weight == 0, 0, weight * x)
+
+
+def anywhere(flags: jax.Array) -> jax.Array:
+    """Whether a column of zeros and ones holds a one."""
+    return jnp.max(flags) > 0
 
 
 class Classes:
@@ -92,6 +113,14 @@ class Classes:
         """The gradient in q's scaled logits, over 1−β."""
         return self.q * (self.q_ratio - self.row["q_kl"]) if self.beta else self.q - self.p
 
+    def kl_terms(self) -> tuple[jax.Array, ...]:
+        """These sum to KL(p‖m) and KL(q‖m), for β > 0."""
+        return self.p * self.p_ratio, self.q * self.q_ratio
+
+    def gradient(self, side: str) -> jax.Array:
+        """The loss's gradient in one side's logits, given the `weights`."""
+        return weighted(self.row[f"{side}_weight"], getattr(self, f"{side}_gradient"))
+
     def mix(self, p_part: jax.Array, q_part: jax.Array) -> jax.Array:
         return self.beta * p_part + (1 - self.beta) * q_part if self.beta else p_part + q_part
 
@@ -137,19 +166,15 @@ class CloseClasses(Classes):
     def _m_minus_p(self) -> jax.Array:
         return (1 - self.beta) * (self.q - self.p) if self.beta else self.q - self.p
 
-    def _term(self, weighted_ratio: jax.Array, ratio: jax.Array, gap: jax.Array) -> jax.Array:
-        series = weighted_ratio * ratio * elementary.polynomial(_EXCESS, ratio)
-        return jnp.where(self.close, series, gap + weighted_ratio)
-
     @cached_property
     def p_term(self) -> jax.Array:
         """m − p + p·log(p/m)."""
-        return self._term(self._p_log_ratio, self.p_ratio, self._m_minus_p)
+        return kl_term(self._p_log_ratio, self.p_ratio, self._m_minus_p, self.close)
 
     @cached_property
     def q_term(self) -> jax.Array:
         """m − q + q·log(q/m), for β > 0."""
-        return self._term(self.q * self.q_ratio, self.q_ratio, self.beta * (self.p - self.q))
+        return kl_term(self.q * self.q_ratio, self.q_ratio, self.beta * (self.p - self.q), self.close)
 
     @cached_property
     def gap(self) -> jax.Array:
@@ -160,6 +185,10 @@ class CloseClasses(Classes):
     def q_gradient(self) -> jax.Array:
         return super().q_gradient if self.beta else self.gap
 
+    def careful_terms(self) -> tuple[jax.Array, ...]:
+        """`refined` takes the sums of these."""
+        return (self.gap, self.p_term, self.q_term) if self.beta else (self.gap, self.p_term)
+
     def scale_gradient(self) -> jax.Array:
         """The two gradients cancel to first order in u; their sum, written with the terms, does not."""
         both, p_weight = self.p_term - self.p * self.row["p_kl"], self.beta or 1
@@ -167,3 +196,40 @@ class CloseClasses(Classes):
             both = self.mix(both, self.q_term - self.q * self.row["q_kl"])
         exact = self.finite_logs[1] * both + p_weight * self.exact_u * self.p_gradient
         return jnp.where(self.close, exact, super().scale_gradient())
+
+
+def loss(row: Row, beta: float) -> jax.Array:
+    return beta * row["p_kl"] + (1 - beta) * row["q_kl"] if beta else row["p_kl"]
+
+
+def alignment(row: Row) -> Row:
+    """What `CloseClasses` takes from a difference of logits to get u: `shift` before scaling, and `offset` after."""
+    shift, low = exact_difference(row["p_max"], row["q_max"])
+    return {"shift": shift, "offset": low * row.get("scale", 1) + (row["p_log_sum"] - row["q_log_sum"])}
+
+
+def refined(row: Row, sums: Sequence[jax.Array], beta: float) -> Row:
+    """Puts the sums of `careful_terms` into the near rows.
+
+    p and q have equal mass, so Σ(m − p) shows how far rounding has moved every u. An error of ε in all the
+    log-ratios has added ε²/2 to a KL.
+    """
+    drift = -sums[0] / (1 - beta)
+    better = {"offset": row["offset"] + drift}
+    for name, total, share in zip(("p_kl", "q_kl"), sums[1:], (1 - beta, beta), strict=False):
+        better[name] = jnp.maximum(total - share**2 / 2 * drift * drift, 0)
+    return row | {name: jnp.where(row["near"] > 0, value, row[name]) for name, value in better.items()}
+
+
+def weights(row: Row, cotangent: jax.Array, beta: float) -> Row:
+    """The factors of each side's gradient, and of the gradient in 1/T.
+
+    An infinite KL stays infinite when p or T moves, so it gives them no gradient. q gets the usual q − p.
+    """
+    scale, finite = row.get("scale", 1), jnp.where(jnp.isinf(row["p_kl"]), 0, cotangent)
+    factors: dict[str, Any] = {
+        "q": (cotangent, (1 - beta) * scale),
+        "p": (finite, (beta or 1) * scale),
+        "scale": (finite, 1 / scale),
+    }
+    return {f"{name}_weight": weighted(*pair) for name, pair in factors.items()}

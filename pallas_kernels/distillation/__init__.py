@@ -1,0 +1,1 @@
+"""Losses that do the output projection themselves, so that the logits are never stored."""

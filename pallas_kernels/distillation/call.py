@@ -1,0 +1,121 @@
+"""What the three fused losses share: checking a call, and running it."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels import arguments, backend, precision, varying
+from pallas_kernels.distillation import config as configs
+from pallas_kernels.distillation import vjp
+from pallas_kernels.distillation.config import FusedLossConfig
+from pallas_kernels.distillation.tile import Form, Head, Plan
+from pallas_kernels.distillation.vjp import Summary
+from pallas_kernels.reductions import REDUCTIONS, reduce_rows
+
+IGNORED_LABEL = -100
+
+
+def head(prefix: str, hidden: Any, kernel: Any, bias: Any, tied: Any, cap: Any) -> tuple[Head, Form]:
+    hidden, kernel = arguments.floats(f"{prefix}hidden", hidden), arguments.floats(f"{prefix}kernel", kernel)
+    form = Form(
+        arguments.flag(f"{prefix}tied", tied), None if cap is None else arguments.number(f"{prefix}soft_cap", cap, True)
+    )
+    if not hidden.ndim or not hidden.shape[-1]:
+        raise ValueError(f"{prefix}hidden: expected shape [..., size] with a size of at least 1, got {hidden.shape}")
+    if kernel.ndim != 2 or kernel.shape[1 - form.axis] != hidden.shape[-1] or not kernel.size:
+        wanted = ", ".join(form.pair("classes", str(hidden.shape[-1])))
+        raise ValueError(f"{prefix}kernel: expected shape [{wanted}] with {prefix}tied={form.tied}, got {kernel.shape}")
+    if bias is not None:
+        bias = arguments.shaped(f"{prefix}bias", arguments.floats(f"{prefix}bias", bias), (kernel.shape[form.axis],))
+    return Head(hidden, kernel, bias), form
+
+
+def default_config(tokens: int, heads: Any, chosen: backend.Backend) -> FusedLossConfig:
+    itemsize = max(4 if x.dtype == jnp.float16 else x.dtype.itemsize for head in heads for x in head[:2])
+    if chosen.implementation == "xla":
+        return FusedLossConfig(1024, 128, 1024, 1024, 128, 128)  # It uses only `backward_tokens`.
+    return configs.default(tokens, [head.hidden.shape[-1] for head in heads], itemsize, chosen.chip)
+
+
+class Call:
+    """A checked call. `where` ends up False at ignored labels too."""
+
+    def __init__(self, op: Any, heads: list[tuple[Head, Form]], labels: Any, options: dict[str, Any]) -> None:
+        self.heads, forms = zip(*heads, strict=True)
+        self.shape = self.heads[0].hidden.shape[:-1]
+        if self.heads[-1].hidden.shape[:-1] != self.shape:
+            raise ValueError(
+                f"teacher_hidden: expected the student's leading axes {self.shape}, got {self.heads[-1].hidden.shape}"
+            )
+        self.classes = _classes(options["num_classes"], [head.kernel.shape[form.axis] for head, form in heads])
+        self.reduction = arguments.one_of("reduction", options["reduction"], REDUCTIONS)
+        self.where: Any = None if options["where"] is None else arguments.mask("where", options["where"], self.shape)
+        self.labels: Any = None
+        self.invalid: Any = None
+        if labels is not None:
+            labels = arguments.shaped("labels", arguments.integers("labels", labels), self.shape)
+            kept = (
+                labels != IGNORED_LABEL
+                if jnp.issubdtype(labels.dtype, jnp.signedinteger)
+                else np.ones(self.shape, bool)
+            )
+            self.labels = self.indices("labels", labels[..., None], kept[..., None], f" or {IGNORED_LABEL}")
+            self.where = kept if self.where is None else kept & self.where
+        policy = precision.resolve(op, options["policy"], *(x.dtype for head in self.heads for x in head[:2]))
+        chosen, tokens = backend.resolve(options["implementation"]), max(math.prod(self.shape), 1)
+        config = arguments.config(options["config"], FusedLossConfig) or default_config(tokens, self.heads, chosen)
+        self.plan = Plan(policy, chosen, config.fitted(tokens, self.classes), forms, self.classes)
+
+    def indices(self, name: str, indices: Any, used: Any, also: str = "") -> Any:
+        """Class indices [..., k] as int32. A `used` one out of range raises, or if traced spoils its token."""
+        wide = indices if indices.dtype.itemsize >= 4 else indices.astype(np.int32)
+        wrong = ((wide < 0) | (wide >= self.classes)) & used
+        wrong = wrong if self.where is None else wrong & self.where[..., None]
+        if not isinstance(wrong, jax.core.Tracer) and isinstance(indices, np.ndarray) and wrong.any():
+            raise ValueError(f"{name}: expected 0 to {self.classes - 1}{also}, got {indices[np.asarray(wrong)][0]}")
+        self.invalid = wrong.any(-1) if self.invalid is None else self.invalid | wrong.any(-1)
+        return jnp.where(True if self.where is None else self.where[..., None], wide.astype(np.int32), -1)
+
+    def summary(self, scale: Any, indices: Any, **static: Any) -> Summary:
+        """Columns have the rows' shape, and `picked` one more axis."""
+        return _summary(dataclasses.replace(self.plan, **static), self.heads, scale, indices, self.where)
+
+    def reduced(self, losses: jax.Array) -> jax.Array:
+        losses = losses if self.invalid is None else jnp.where(self.invalid, jnp.nan, losses)
+        return reduce_rows(losses, self.where, self.reduction)
+
+
+def _classes(asked: Any, widths: list[int]) -> int:
+    if asked is None and len(set(widths)) > 1:
+        raise ValueError(f"num_classes: expected the number of real classes, since the kernels have {widths}; got None")
+    if asked is not None and not (isinstance(asked, int | np.integer) and 1 <= asked <= min(widths)):
+        raise ValueError(f"num_classes: expected a static integer from 1 to {min(widths)}, got {asked!r}")
+    return int(asked or widths[0])
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _summary(plan: Plan, heads: tuple[Head, ...], scale: Any, indices: Any, where: Any) -> Summary:
+    shape = heads[0].hidden.shape[:-1]
+    tokens = math.prod(shape)
+
+    def rows(x: jax.Array) -> jax.Array:
+        return x.reshape(tokens, x.shape[-1]) if tokens else jnp.zeros_like(x, shape=(1, x.shape[-1]))
+
+    def flat(head: Head) -> Head:
+        """A masked token is blanked, since what it holds would reach the weights' gradient as 0·NaN."""
+        hidden = rows(head.hidden if where is None else jnp.where(where[..., None], head.hidden, 0))
+        kernel = head.kernel if plan.backend.implementation == "xla" else arguments.loadable(head.kernel)
+        return Head(
+            arguments.loadable(hidden), kernel, None if head.bias is None else head.bias.astype(jnp.float32)[None]
+        )
+
+    summary = vjp.summarise(plan, *varying.together((tuple(map(flat, heads)), scale, jax.tree.map(rows, indices))))
+    summary = jax.tree.map(
+        lambda x: x[:tokens].reshape(*shape, x.shape[1]), summary._replace(top=jax.lax.stop_gradient(summary.top))
+    )
+    return jax.tree.map(lambda x: x[..., 0], summary._replace(picked=None))._replace(picked=summary.picked)

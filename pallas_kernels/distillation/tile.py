@@ -1,0 +1,246 @@
+"""The maths of one tile of logits, [tokens, classes], which every implementation shares.
+
+A forward pass folds tiles into a few columns of `state`. `softmax.py` has the notation and the divergences' terms.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels import elementary, mxu, softmax
+from pallas_kernels.backend import Backend
+from pallas_kernels.distillation.config import FusedLossConfig
+from pallas_kernels.precision import PrecisionPolicy
+from pallas_kernels.softmax import Classes, CloseClasses, Row, weighted
+
+_NO_CLASS = 2**30
+
+
+class Head(NamedTuple):
+    """One model's output layer, as arrays, refs or gradients. `bias` is float32 [1, V]."""
+
+    hidden: Any
+    kernel: Any
+    bias: Any
+
+
+class Form(NamedTuple):
+    """What is static in a head. A `tied` kernel is [V, H], and any other [H, V]."""
+
+    tied: bool
+    cap: float | None
+
+    @property
+    def axis(self) -> int:
+        return 0 if self.tied else 1
+
+    def pair(self, classes: Any, rest: Any = slice(None)) -> tuple[Any, Any]:
+        return (classes, rest) if self.tied else (rest, classes)
+
+
+class Logits(NamedTuple):
+    values: jax.Array
+    tanh: Any  # Of the soft cap's argument.
+    weights: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """All that is static in a call. The student is the first head, and plays the part named in `sides`."""
+
+    policy: PrecisionPolicy
+    backend: Backend
+    config: FusedLossConfig
+    forms: tuple[Form, ...]
+    classes: int
+    beta: float = 0.0
+    sides: str = "qp"
+    untempered: bool = False  # Whether the student's softmax is needed at temperature 1 as well.
+    total: bool = False  # Whether the sum of the student's logits is needed.
+
+    def project(self, form: Form, head: Head, first: Any, low: Any) -> Logits:
+        """The tile that begins at class `first`. On an edge, classes before `low` or past the last are masked."""
+
+        def valid(shape: tuple[int, ...], axis: int) -> jax.Array:
+            index = lax.broadcasted_iota(jnp.int32, shape, axis)
+            return (index >= low - first) & (index < self.classes - first)
+
+        weights, tanh = head.kernel, None
+        if low is not None:
+            weights = jnp.where(valid(weights.shape, form.axis), weights.astype(jnp.float32), 0).astype(weights.dtype)
+        z = mxu.dot(head.hidden, weights, self.policy, mxu.NT if form.tied else mxu.NN)
+        if head.bias is not None:
+            z += head.bias if low is None else jnp.where(valid(head.bias.shape, 1), head.bias, 0)
+        if form.cap is not None:
+            z, tanh = elementary.soft_cap(z, form.cap, self.backend.chip)
+        return Logits(z if low is None else jnp.where(valid(z.shape, 1), z, -jnp.inf), tanh, weights)
+
+    def unproject(self, form: Form, hidden: Any, logits: Logits, dz: jax.Array, wanted: Head) -> Head:
+        """A tile's share of the wanted gradients, in float32."""
+        dz = dz if logits.tanh is None else dz * (1 - logits.tanh * logits.tanh)
+        operand = dz.astype(jnp.bfloat16) if self.policy.dot == "bf16" else dz
+        a, b = (operand, hidden) if form.tied else (hidden, operand)
+        return Head(
+            mxu.dot(operand, logits.weights, self.policy, mxu.NN if form.tied else mxu.NT) if wanted.hidden else None,
+            mxu.dot(a.T, b, self.policy) if wanted.kernel else None,
+            dz.sum(0, keepdims=True) if wanted.bias else None,
+        )
+
+
+class Pass(NamedTuple):
+    """`step(state, row, logits)` gives the next state. `start` has each column's first value."""
+
+    name: str
+    start: dict[str, float]
+    step: Callable[[Row, Row, Sequence[jax.Array]], Row]
+
+
+def _sum(x: jax.Array) -> jax.Array:
+    return x.sum(1, keepdims=True)
+
+
+def _kl_sums(log_p: jax.Array, log_q: jax.Array, p: jax.Array, q: jax.Array, careful: bool) -> list[jax.Array]:
+    """p·u, and if `careful` also q − p + p·u."""
+    u = log_p - log_q
+    cross = jnp.where(p > 0, p * u, 0)
+    return [cross, softmax.kl_term(cross, u, q - p, jnp.abs(u) < 1)] if careful else [cross]
+
+
+def first_pass(plan: Plan) -> Pass:
+    """Online softmaxes and, with two heads, the sums that give their KL without a second look at the logits."""
+    sides, student, careful = plan.sides[: len(plan.forms)], plan.sides[0], not plan.beta
+
+    def step(state: Row, row: Row, logits: Sequence[jax.Array]) -> Row:
+        new = {
+            f"{x}_max": jnp.maximum(state[f"{x}_max"], z.max(1, keepdims=True))
+            for x, z in zip(sides, logits, strict=True)
+        }
+        logs = {x: softmax.shifted(z, row | new, x) for x, z in zip(sides, logits, strict=True)}
+        drops = {x: softmax.shifted(state[f"{x}_max"], row | new, x) for x in sides}
+        masses, kept = jax.tree.map(jnp.exp, (logs, drops))
+        new |= {f"{x}_sum": kept[x] * state[f"{x}_sum"] + _sum(masses[x]) for x in sides}
+        if len(sides) == 2:
+            # The old sums move to the new maxima as one class would, with p and q the shares that are kept.
+            moved = _kl_sums(drops["p"], drops["q"], kept["p"], kept["q"], careful)
+            added = _kl_sums(logs["p"], logs["q"], masses["p"], masses["q"], careful)
+            new["cross"] = weighted(kept["p"], state["cross"]) + weighted(state["p_sum"], moved[0]) + _sum(added[0])
+            if careful:
+                old = kept["q"] * state["excess"] + weighted(state["p_sum"], moved[1])
+                gap = jnp.where(jnp.abs(drops["p"] - drops["q"]) < 1, moved[0] - moved[1], kept["p"] - kept["q"])
+                new["excess"] = old + gap * state["cross"] + _sum(added[1])
+        if plan.untempered:
+            keep, mass = (jnp.exp(x - new[f"{student}_max"]) for x in (state[f"{student}_max"], logits[0]))
+            new["untempered_sum"] = keep * state["untempered_sum"] + _sum(mass)
+        if plan.total:
+            new["total"] = state["total"] + _sum(jnp.where(logits[0] == -jnp.inf, 0, logits[0]))
+        return new
+
+    sums = [f"{x}_sum" for x in sides] + ["cross", "excess"][: (len(sides) - 1) * (1 + careful)]
+    sums += ["untempered_sum"] * plan.untempered + ["total"] * plan.total
+    return Pass("fused_loss_forward", {f"{x}_max": softmax.LOWEST for x in sides} | dict.fromkeys(sums, 0.0), step)
+
+
+def _by_nearness(plan: Plan, row: Row, logits: Sequence[jax.Array], use: Callable[[Any], Any]) -> Any:
+    """`use(classes)`, with care if any row of the tile needs it."""
+    q, p = logits if plan.sides == "qp" else logits[::-1]
+    branches = (
+        lambda kind=kind: use(kind(row, q, p, plan.beta, plan.backend.chip)) for kind in (CloseClasses, Classes)
+    )
+    return lax.cond(softmax.anywhere(row["near"]), *branches)
+
+
+def mixture_pass(plan: Plan) -> Pass:
+    """JSD's second pass, which needs both normalisers."""
+    names = ("gap", "p_kl", "q_kl")
+
+    def step(state: Row, row: Row, logits: Sequence[jax.Array]) -> Row:
+        def sums(classes: Any) -> list[jax.Array]:
+            plain = [jnp.zeros_like(row["near"]), *map(_sum, classes.kl_terms())]
+            if not isinstance(classes, CloseClasses):
+                return plain
+            return [jnp.where(row["near"] > 0, _sum(x), y) for x, y in zip(classes.careful_terms(), plain, strict=True)]
+
+        return {name: state[name] + x for name, x in zip(names, _by_nearness(plan, row, logits, sums), strict=True)}
+
+    return Pass("fused_jsd_forward", dict.fromkeys(names, 0.0), step)
+
+
+def _over_hits(
+    indices: jax.Array, first: Any, low: Any, shape: tuple[int, ...], body: Callable[..., jax.Array], carry: jax.Array
+) -> jax.Array:
+    """Folds `body(carry, slots, columns)` over the tile's chosen classes, one in each row at a time.
+
+    `slots` marks where in `indices` a row's class is, and `columns` where in the tile. Few of a top k fall in one tile.
+    """
+    column = lax.broadcasted_iota(jnp.int32, shape, 1)
+    inside = (indices >= (first if low is None else low)) & (indices < first + shape[1])
+    left = jnp.where(inside, indices - first, _NO_CLASS)
+    if indices.shape[1] == 1:
+        return body(carry, inside, column == left)
+
+    def step(_: Any, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        carry, left = state
+        chosen = left.astype(jnp.float32).min(1, keepdims=True).astype(jnp.int32)
+        slots = (left == chosen) & (left < _NO_CLASS)
+        return body(carry, slots, column == chosen), jnp.where(slots, _NO_CLASS, left)
+
+    return lax.fori_loop(jnp.int32(0), _sum(inside.astype(jnp.float32)).max().astype(jnp.int32), step, (carry, left))[0]
+
+
+def pick(picked: jax.Array, z: jax.Array, indices: jax.Array, first: Any, low: Any) -> jax.Array:
+    """Fills in the logits at those `indices` that fall in this tile."""
+    return _over_hits(
+        indices,
+        first,
+        low,
+        z.shape,
+        lambda out, slots, columns: jnp.where(slots, _sum(jnp.where(columns, z, 0)), out),
+        picked,
+    )
+
+
+def logit_gradients(
+    plan: Plan, row: Row, logits: Sequence[jax.Array], picks: Any, wanted: Sequence[bool], first: Any, low: Any
+) -> tuple[list[Any], Any]:
+    """The gradient in each head's logits and in 1/T, as `wanted`. `picks` has the indices and their cotangents."""
+    *heads, scale = wanted
+    gradients: list[Any] = [None] * len(heads)
+    d_scale, student = None, plan.sides[0]
+
+    def divergence(classes: Classes) -> Any:
+        each = [classes.gradient(side) if on else None for side, on in zip(plan.sides, heads, strict=True)]
+        return each, weighted(row["scale_weight"], classes.scale_gradient()).sum(0, keepdims=True) if scale else None
+
+    if len(heads) == 2:
+        gradients, d_scale = _by_nearness(plan, row, logits, divergence)
+    terms, shifted = [gradients[0]] * (gradients[0] is not None), logits[0] - row[f"{student}_max"]
+    if "log_sum_weight" in row:
+        factor = row.get("scale", 1)
+        mass = weighted(
+            row["log_sum_weight"], jnp.exp(softmax.shifted(logits[0], row, student) - row[f"{student}_log_sum"])
+        )
+        terms.append(mass * factor if "scale" in row else mass)
+        if scale:
+            d_scale = (mass * jnp.maximum(shifted, softmax.LOWEST)).sum(0, keepdims=True)
+    if not heads[0]:
+        return gradients, d_scale
+    if plan.untempered:
+        terms.append(weighted(row["untempered_weight"], jnp.exp(shifted - row["untempered_log_sum"])))
+    if plan.total:
+        terms.append(jnp.where(logits[0] == -jnp.inf, 0, row["total_weight"]))
+    dz = functools.reduce(jnp.add, terms)
+    if picks is not None:
+        dz = _over_hits(
+            picks[0],
+            first,
+            low,
+            dz.shape,
+            lambda dz, slots, columns: dz + jnp.where(columns, _sum(jnp.where(slots, picks[1], 0)), 0),
+            dz,
+        )
+    return [dz, *gradients[1:]], d_scale

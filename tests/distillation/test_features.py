@@ -1,0 +1,170 @@
+"""The arguments, combined, and the inputs on which other libraries have gone wrong."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+from pallas_kernels import chips, testing
+from pallas_kernels.registry import KERNELS
+from tests import oracles
+from tests.helpers import check, every_implementation, training_step
+
+CE, DISTIL, TOP_K = (KERNELS[name] for name in ("linear_cross_entropy", "distillation_loss", "topk_distillation_loss"))
+RNG, TILES, INF = np.random.default_rng(0), CE.small_config, np.inf
+
+
+def normal(*shape, dtype="float32"):
+    return RNG.standard_normal(shape).astype(jnp.dtype(dtype))
+
+
+def padded(x, classes, axis):
+    """NaN in the padding."""
+    return np.concatenate([x, np.full_like(x.take(np.zeros(classes - x.shape[axis], int), axis), np.nan)], axis)
+
+
+LABELS = np.where(RNG.random((2, 20)) < 0.2, -100, RNG.integers(5, 300, (2, 20))).astype(np.int32)
+WHERE = RNG.random((2, 20)) < 0.9
+HIDDEN = np.where((WHERE & (LABELS >= 0))[..., None], normal(2, 20, 16), np.float32(np.nan))
+MASKED = np.where(np.arange(300) < 5, np.float32(-INF), normal(300))
+SHARED = {"labels": LABELS, "where": WHERE, "num_classes": 300}
+MIXED = SHARED | {"hard_weight": np.float32(0.3), "temperature": np.float32(1.7), "scale_by_temperature_squared": True}
+MODELS = {
+    "student_hidden": HIDDEN,
+    "student_kernel": padded(normal(300, 16) / 3, 640, 0),
+    "student_tied": True,
+    "teacher_hidden": normal(2, 20, 24),
+    "teacher_kernel": padded(normal(24, 300) / 3, 384, 1),
+}
+CASES = {
+    "cross-entropy": (
+        CE,
+        SHARED
+        | {"hidden": HIDDEN, "kernel": padded(normal(16, 300), 1000, 1), "bias": padded(MASKED, 1000, 0)}
+        | {"z_loss": np.float32(0.01), "label_smoothing": np.float32(0.1), "reduction": "row_mean"},
+    ),
+    "reverse KL with caps and parts": (
+        DISTIL,
+        MODELS | MIXED | {"beta": 1.0, "student_soft_cap": 3.0, "teacher_soft_cap": 5.0, "return_parts": True},
+    ),
+    "JSD with masked classes": (
+        DISTIL,
+        MODELS
+        | MIXED
+        | {"beta": 0.3, "student_bias": padded(normal(300), 640, 0), "teacher_bias": padded(MASKED, 384, 0)},
+    ),
+    "top k with padding": (
+        TOP_K,
+        MIXED
+        | {"hidden": HIDDEN, "kernel": normal(16, 300), "soft_cap": 9.0}
+        | {
+            "teacher_indices": np.int32(
+                np.append(RNG.random((2, 20, 300)).argsort()[..., :9], np.full((2, 20, 1), -1), 2)
+            )
+        }
+        | {"teacher_log_probs": np.append(normal(2, 20, 9), np.full((2, 20, 1), -INF, np.float32), 2)},
+    ),
+}
+
+
+@every_implementation
+@pytest.mark.parametrize("name", CASES)
+def test_matches_reference(name, implementation):
+    check(*CASES[name], implementation=implementation, config=TILES)
+
+
+@pytest.mark.parametrize(("name", "on"), list(zip(CASES, chips.TPUS, strict=True)))
+def test_preflight_and_audit(name, on):
+    step = training_step(*CASES[name])
+    assert pk.preflight(*step, on=on).findings == pk.audit(*step, on=on).findings == []
+
+
+def test_two_cores_without_a_race():
+    with chips.targeting("v5p"), testing.strict_interpreter():
+        check(CE, CE.inputs((20, 8, 600)), config=TILES)
+
+
+def test_xla_over_several_ragged_tiles():
+    check(DISTIL, DISTIL.inputs((1100, 8, 8, 4200)), implementation="xla")
+
+
+@every_implementation
+def test_bf16_logits_near_100_stay_float32(implementation):
+    inputs = CE.inputs()
+    inputs |= {"hidden": inputs["hidden"].at[:, 0].set(10), "kernel": inputs["kernel"].at[0].add(10)}
+    check(CE, inputs, implementation=implementation, config=TILES)
+
+
+@functools.cache
+def on_logits(implementation, beta):
+    """The loss and gradients, with the logits given as biases."""
+
+    def loss(student, teacher):
+        hidden, kernel = jnp.zeros((1, 1)), jnp.zeros((1, len(student)))
+        options = {"student_bias": student, "teacher_bias": teacher, "implementation": implementation, "config": TILES}
+        return pk.distillation_loss(hidden, kernel, hidden, kernel, beta=beta, **options)[0]
+
+    return jax.jit(jax.value_and_grad(loss, (0, 1)))
+
+
+def spread(*logits):
+    """Each class in a tile of its own, after a tile that is wholly masked."""
+    row = np.full(4200, -INF, np.float32)
+    row[[2100, 4150][: len(logits)]] = logits
+    return row
+
+
+@every_implementation
+@pytest.mark.parametrize(
+    ("student", "teacher", "beta", "expected"),
+    [
+        ([0, 1], [1, 0], 0, 0.462117),
+        ([0, 0], [0, -INF], 0, 0.693147),
+        ([0, 0], [-200, 0], 0, 0.693147),
+        ([0, -INF], [0, 0], 0, INF),
+        ([0, -INF], [0, 0], 0.1, 0.129201),
+        (np.log([0.4, 0.6]), np.log([0.9, 0.1]), 0.1, 0.049920),
+    ],
+)
+def test_masked_classes(implementation, student, teacher, beta, expected):
+    loss, gradients = on_logits(implementation, beta)(spread(*student), spread(*teacher))
+    assert loss == pytest.approx(expected, abs=1e-6) and np.isfinite(gradients).all()
+
+
+@every_implementation
+@pytest.mark.parametrize("beta", [0, 0.1])
+def test_identical_and_nearly_identical_models(implementation, beta):
+    student = 3 * normal(4200)
+    loss, gradients = on_logits(implementation, beta)(student, student)
+    assert loss == 0 and not np.any(gradients)
+    teacher = student + np.float32(1e-4) * normal(4200)
+    expected = oracles.jsd(student, teacher, beta)
+    assert on_logits(implementation, beta)(student, teacher)[0] == pytest.approx(expected, rel=0.01, abs=0)
+
+
+def test_labels_outside_the_vocabulary():
+    hidden, kernel, labels = normal(3, 4), normal(4, 5), np.int32([1, 5, -100])
+    with pytest.raises(ValueError, match="labels: expected 0 to 4 or -100, got 5"):
+        pk.linear_cross_entropy(hidden, kernel, labels)
+    traced = jax.jit(pk.linear_cross_entropy)(hidden, kernel, labels)
+    assert traced[0] > 0 and np.isnan(traced[1]) and traced[2] == 0
+    assert pk.linear_cross_entropy(hidden[:0], kernel, labels[:0], reduction="row_mean") == 0
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"num_classes": None}, r"num_classes: .*\[640, 384\]"),
+        ({"num_classes": 400}, "num_classes: .*1 to 384, got 400"),
+        ({"student_tied": False}, r"student_kernel: expected shape \[16, classes\] with student_tied=False"),
+        ({"teacher_hidden": normal(40, 24)}, r"teacher_hidden: .*\(2, 20\), got \(40, 24\)"),
+        ({"hard_weight": 0.5}, "hard_weight: expected 0, since there are no labels"),
+        ({"hard_weight": 2, "labels": LABELS}, "hard_weight: .*0 to 1, got 2"),
+    ],
+)
+def test_bad_argument(keywords, message):
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(lambda: pk.distillation_loss(**MODELS | {"num_classes": 300} | keywords))

@@ -1,0 +1,59 @@
+"""Every op under JAX's transforms. Each wrapper computes the same function, so it meets the same reference."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels import calls
+from tests.helpers import check, equations, every_implementation, every_kernel, small_inputs
+
+
+@every_kernel
+@every_implementation
+def test_shard_map_of_scan_of_vmap_of_remat(spec, implementation):
+    """The second operand is shared by all. The other arrays are the last of eight examples."""
+    mesh = jax.make_mesh((2,), ("devices",), (jax.sharding.AxisType.Auto,))
+
+    def transformed(**inputs):
+        call, arrays = calls.bind(spec.function, inputs, implementation=implementation)
+        shared = {spec.operands[1]: arrays.pop(spec.operands[1])}
+        stacked = jax.tree.map(lambda x: jnp.stack([jnp.flip(x)] * 7 + [x]).reshape(4, 2, *x.shape), arrays)
+
+        def local(stacked, shared):
+            return lax.map(jax.vmap(jax.checkpoint(lambda own: call(own | shared))), stacked)
+
+        specs = {"in_specs": (jax.P("devices"), jax.P()), "out_specs": jax.P("devices")}
+        return jax.shard_map(local, mesh=mesh, **specs)(stacked, shared)[-1, -1]
+
+    check(spec, small_inputs(spec), transformed)
+
+
+@every_kernel
+@every_implementation
+def test_ambient_settings_change_no_bit(spec, implementation):
+    run = check(spec, small_inputs(spec, "float32"), implementation=implementation, config=spec.small_config).rerun
+    usual = run()
+    with jax.enable_x64(), jax.default_matmul_precision("bfloat16"):
+        other = run()
+    for a, b in zip(jax.tree.leaves(usual), jax.tree.leaves(other), strict=True):
+        assert a.dtype == b.dtype and jnp.array_equal(a, b)
+
+
+def kernel_outputs(step, arrays):
+    return [[x.aval for x in eqn.outvars] for eqn in equations(step, arrays) if eqn.primitive.name == "pallas_call"]
+
+
+@every_kernel
+def test_only_wanted_gradients_are_written_however_one_trace_is_reused(spec):
+    """JAX remembers a rule's residual structure from its latest use only."""
+    call, arrays = calls.bind(spec.function, spec.abstract_inputs(), implementation="tpu")
+    traced = jax.jit(lambda **arrays: call(arrays))
+
+    def written(function, wrt):
+        return kernel_outputs(functools.partial(calls.Call(function, ()).with_gradients, wrt=wrt), arrays)[-1]
+
+    both, one = written(traced, spec.operands[:2]), written(traced, spec.operands[:1])
+    assert written(jax.checkpoint(traced), spec.operands[:2]) == both
+    assert spec.name == "attention" or one != both  # Attention's one kernel gives all three gradients.
