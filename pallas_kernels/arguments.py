@@ -19,6 +19,11 @@ T = TypeVar("T")
 def array(name: str, value: Any) -> jax.Array:
     """`value` as a JAX array. Host float64 becomes float32, whether or not x64 mode is on."""
     if isinstance(value, jax.Array):
+        if any(spec := jax.typeof(value).sharding.spec):
+            raise ValueError(
+                f"{name}: expected an array that is whole on each device, got one sharded as {spec}. XLA cannot split "
+                "a kernel: call the function of the same name in pallas_kernels.sharding, or use jax.shard_map."
+            )
         return value
     try:
         host = np.asarray(value)

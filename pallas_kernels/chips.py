@@ -118,7 +118,8 @@ def targeting(on: str, emulated: bool = False) -> Iterator[None]:
     """A context in which code is traced for the TPU called `on`, on any machine."""
     chip, mesh = named(on), jax.sharding.get_abstract_mesh()
     device = AbstractDevice(chip.device_kind, chip.info.num_cores, "tpu")
-    mesh = AbstractMesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=device)
+    # Pallas reads the chip from the mesh. A user's own mesh must stay as it is, or their `shard_map` would refuse it.
+    mesh = AbstractMesh((), (), abstract_device=device) if mesh.empty else mesh
     with _TARGET((device, emulated)), jax.sharding.use_abstract_mesh(mesh):
         yield
 

@@ -1,5 +1,6 @@
 """Types inside `shard_map`, which record the mesh axes over which a value differs between devices."""
 
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import jax
@@ -16,16 +17,21 @@ def axes(tree: Any) -> frozenset[Any]:
     return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(tree)))
 
 
+def ordered(names: Iterable[Any]) -> tuple[Any, ...]:
+    """The same order in every process."""
+    return tuple(sorted(names, key=str))
+
+
 def over(tree: T, wanted: frozenset[Any]) -> T:
     def vary(x: jax.Array) -> jax.Array:
         missing = wanted - axes(x)
-        return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
+        return lax.pcast(x, ordered(missing), to="varying") if missing else x
 
     return jax.tree.map(vary, tree)
 
 
 def together(tree: T) -> T:
-    """Gives all leaves the same axes, so that JAX sums the gradients of the replicated ones."""
+    """Gives all leaves the same axes. Use it inside a `custom_vjp`, and leave the gradients' sums to `wanted.py`."""
     return over(tree, axes(tree))
 
 

@@ -3,20 +3,24 @@
 Exits with 0 if all pass, 1 on a mismatch, and 2 on bad usage or a bad file.
 """
 
+import contextlib
 import json
+import math
 import re
 import sys
 from typing import NoReturn
 
+import jax
 from absl import app, flags, logging
 from rich.console import Console
 
 from pallas_kernels.backend import IMPLEMENTATIONS
 from pallas_kernels.precision import PRESETS
-from tpu_bridge import devices, inputs, report
+from tpu_bridge import devices, inputs, mesh, report
 from tpu_bridge.errors import UsageError, one_line
 from tpu_bridge.runner import run
 
+_MOST_VIRTUAL_DEVICES = 64
 KERNEL = flags.DEFINE_list("kernel", [], "Kernels to run, separated by commas. Default: all that fit the input.")
 LIST = flags.DEFINE_bool("list-kernels", False, "List the kernels, their policies, shapes and input keys.")
 SHAPE = flags.DEFINE_string("shape", None, "Sizes such as 64x32000. Default: small ones, or real ones on a TPU.")
@@ -28,6 +32,7 @@ SEED = flags.DEFINE_integer("seed", 0, "Seeds the generated inputs and the cotan
 CONTROLS = flags.DEFINE_bool("controls", False, "Run deliberately wrong variants; each must be caught.")
 EMULATE = flags.DEFINE_enum("emulate", None, devices.EMULATED, "Round kernel and reference as this chip would.")
 TUNE = flags.DEFINE_bool("tune", False, "On a TPU: time and check other tiles, and print the best config=.")
+MESH = flags.DEFINE_string("mesh", None, "Run sharded, over data x model x sequence devices: 2x4, say.")
 
 
 def _refuse(error: Exception | str) -> NoReturn:
@@ -66,6 +71,11 @@ def main(_: list[str]) -> int:
             Console().print(report.kernels_table(kernels))
         return 0
     try:
+        if MESH.value:
+            with contextlib.suppress(RuntimeError):  # JAX has started already, and keeps the devices that it has.
+                jax.config.update(
+                    "jax_num_cpu_devices", min(math.prod(mesh.parse(MESH.value).values()), _MOST_VIRTUAL_DEVICES)
+                )
         outcome = run(
             KERNEL.value,
             shape=_shape(SHAPE.value),
@@ -76,6 +86,7 @@ def main(_: list[str]) -> int:
             seed=SEED.value,
             emulate=EMULATE.value,
             tune=TUNE.value,
+            mesh=MESH.value,
         )
     except UsageError as error:
         _refuse(error)

@@ -18,7 +18,8 @@ from tpu_bridge import files
 from tpu_bridge.errors import UsageError, blaming
 
 SAMPLE = Path(__file__).parent / "data" / "gpt2_sample.npz"
-_OWN_OPTIONS = ("policy", "implementation", "config")
+Adapt = Callable[[KernelSpec], KernelSpec]
+_OWN_OPTIONS = ("class_axis", "policy", "implementation", "config")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,13 +44,13 @@ def _check_arguments(spec: KernelSpec, inputs: Keywords) -> None:
     jax.eval_shape(lambda large: spec.function(**inputs | large, implementation="xla"), large)
 
 
-def generated(names: Sequence[str], shape: Shape | None, dtype: Any, seed: int) -> list[Case]:
+def generated(names: Sequence[str], shape: Shape | None, dtype: Any, seed: int, adapt: Adapt) -> list[Case]:
     """With no names, every kernel whose shapes have as many axes as `shape`."""
     specs = named(names) or [spec for spec in KERNELS.values() if not shape or len(shape) == len(spec.axes)]
     if not specs:
         raise UsageError(f"shape: no kernel takes {len(shape or ())} sizes; see --list-kernels")
     cases = []
-    for spec in specs:
+    for spec in map(adapt, specs):
         if shape:
             if len(shape) != len(spec.axes) or min(shape) < 1:
                 raise UsageError(f"shape: {spec.name} expects positive {' x '.join(spec.axes)}, got {shape}")
@@ -85,14 +86,14 @@ def _argument(parameter: inspect.Parameter, x: np.ndarray) -> Any:
         return arguments.array(name, x)
 
 
-def from_file(names: Sequence[str], path: Path) -> list[Case]:
+def from_file(names: Sequence[str], path: Path, adapt: Adapt = lambda spec: spec) -> list[Case]:
     """With no names, every kernel whose arguments the file holds."""
     specs = named(names) or list(KERNELS.values())
     arrays, keys = files.read(path, {name for spec in specs for name in _parameters(spec)})
     fitting = [spec for spec in KERNELS.values() if not _missing(spec, keys)]
     specs = specs if names else fitting or specs[:1]
     cases = []
-    for spec in specs:
+    for spec in map(adapt, specs):
         if missing := _missing(spec, keys):
             hint = f"They fit --kernel {','.join(s.name for s in fitting)}." if fitting else "See --list-kernels."
             shown = f"{keys[:12]}{' and more' * (len(keys) > 12)}"

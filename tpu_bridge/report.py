@@ -8,6 +8,7 @@ from typing import Any
 
 from rich import box
 from rich.console import Group, RenderableType
+from rich.jupyter import JupyterMixin
 from rich.table import Table
 from rich.text import Text
 
@@ -25,7 +26,9 @@ def _strict(value: Any) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class Report:
+class Report(JupyterMixin):
+    """It shows as tables in a notebook, or through `rich.print`."""
+
     device: dict[str, Any]
     results: list[Result]
 
@@ -38,6 +41,7 @@ class Report:
 
     def __rich__(self) -> RenderableType:
         device = Text("Device: {kind} ({platform}), JAX {jax}".format(**self.device))
+        device.append(f", mesh {self.device['mesh']}" if "mesh" in self.device else "")
         passed = sum(result["status"] == "pass" for result in self.results)
         parts = (part for result in self.results for part in (Text(), *_describe(result)))
         return Group(device, *parts, Text(f"\n{passed} of {len(self.results)} passed"))

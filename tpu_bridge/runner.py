@@ -14,6 +14,7 @@ from pallas_kernels.analysis import lowering
 from pallas_kernels.backend import Implementation
 from pallas_kernels.spec import Control, KernelSpec, Keywords, Shape
 from tpu_bridge import devices, inputs, tuning
+from tpu_bridge import mesh as meshes
 from tpu_bridge.errors import UsageError, one_line
 from tpu_bridge.inputs import Case
 from tpu_bridge.report import Report, Result
@@ -32,6 +33,7 @@ def run(
     seed: int = 0,
     emulate: str | None = None,
     tune: bool = False,
+    mesh: str | None = None,
 ) -> Report:
     """What `python -m tpu_bridge` does; the arguments are its flags. A bad one raises `UsageError`."""
     names = kernels.split(",") if isinstance(kernels, str) else kernels
@@ -46,11 +48,18 @@ def run(
     chosen = devices.implementation(implementation, emulate)
     if tune and (chosen != "tpu" or controls):
         raise UsageError("tune: needs the compiled kernels on a TPU, and no --controls. Elsewhere, use pk.estimate.")
+    if mesh and (controls or tune):
+        raise UsageError("mesh: cannot be combined with --controls or --tune, which run on one device")
+    layout = meshes.make(meshes.parse(mesh)) if mesh else None
+
+    def adapt(spec: KernelSpec) -> KernelSpec:
+        return spec if layout is None else meshes.on_mesh(spec, layout)
+
     runner = _Runner(chosen, precision.PRESETS.get((policy or "").upper()), seed, emulate, tune)
     if input is not None:
-        cases = inputs.from_file(names, Path(input).expanduser())
+        cases = inputs.from_file(names, Path(input).expanduser(), adapt)
     else:  # An explicit policy is there to narrow, so it gets float32.
-        cases = inputs.generated(names, shape, np.float32 if policy else None, seed)
+        cases = inputs.generated(names, shape, np.float32 if policy else None, seed, adapt)
     if runner.policy:
         able = [case for case in cases if runner.policy in case.spec.function.policies]
         if not able or (names and able != cases):
@@ -66,7 +75,10 @@ def run(
         transient=True,
         disable=not (console.is_terminal or console.is_jupyter),
     )
-    return Report(devices.describe(), [runner.result(case, control) for case, control in shown])
+    return Report(
+        devices.describe() | ({"mesh": dict(layout.shape)} if layout else {}),
+        [runner.result(case, control) for case, control in shown],
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -84,7 +84,7 @@ _run.defvjp(_run_forward, _run_backward, symbolic_zeros=True)
 def _change(on: str, eqn: Eqn) -> Eqn:
     name, params = eqn.primitive.name, eqn.params
     if name == "pallas_call" and not params["interpret"]:
-        varying = any(x.aval.manual_axis_type.varying for x in eqn.outvars)
+        varying = any(x.aval.manual_axis_type.varying for x in eqn.outvars)  # The fast interpreter refuses these.
         return eqn.replace(params=params | {"interpret": pltpu.InterpretParams() if varying else True})
     if primitives.is_foreign(name):
         warnings.warn(f"emulate cannot see inside `{name}`, which keeps this machine's rounding", stacklevel=2)

@@ -1,5 +1,6 @@
 """The public fused losses. Each is a little arithmetic on one `Summary` of the logits."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ from jax.typing import ArrayLike
 
 from pallas_kernels import arguments, elementary
 from pallas_kernels.backend import Implementation
-from pallas_kernels.distillation.call import Call, head
+from pallas_kernels.distillation.call import Call, Shared, head
 from pallas_kernels.distillation.config import FusedLossConfig
 from pallas_kernels.distillation.vjp import Summary
 from pallas_kernels.precision import BF16, PrecisionPolicy, declares
@@ -30,6 +31,7 @@ def linear_cross_entropy(
     label_smoothing: ArrayLike = 0.0,
     where: ArrayLike | None = None,
     reduction: Reduction = "rows",
+    class_axis: Hashable | None = None,
     policy: PrecisionPolicy | None = None,
     implementation: Implementation = "auto",
     config: FusedLossConfig | None = None,
@@ -50,32 +52,23 @@ def linear_cross_entropy(
       label_smoothing: the share of the target that is spread evenly over the classes.
       where: booleans `[...]`. A False token gives 0 and no gradient, whatever it holds.
       reduction: "rows", "sum" or "row_mean" (over unmasked tokens).
+      class_axis: inside `shard_map`, the mesh axis over which the classes are split.
       policy: None narrows nothing.
       implementation: "auto", "tpu", "interpret" or "xla".
       config: tile sizes; None picks them.
     """
-    options = dict(
-        num_classes=num_classes,
-        where=where,
-        reduction=reduction,
-        policy=policy,
-        implementation=implementation,
-        config=config,
-    )
+    shared = Shared(num_classes, where, reduction, class_axis, policy, implementation, config)
     call = Call(
         linear_cross_entropy,
         [head("", hidden, kernel, bias, tied, soft_cap)],
         arguments.integers("labels", labels),
-        options,
+        shared,
     )
     smoothed = not _is_zero(label_smoothing)
     summary = call.summary(None, call.labels, total=smoothed)
     losses = _cross_entropy(summary)
     if smoothed:
-        allowed = (
-            call.classes if bias is None else jnp.sum(call.heads[0].bias[: call.classes] > -jnp.inf, dtype=jnp.float32)
-        )
-        uniform = summary.log_sum - (summary.total * elementary.reciprocal(jnp.float32(allowed)) - summary.top)
+        uniform = summary.log_sum - (summary.total * elementary.reciprocal(call.unmasked_classes()) - summary.top)
         losses = _mix(losses, uniform, _share("label_smoothing", label_smoothing))
     if not _is_zero(z_loss):
         weight = arguments.scalar("z_loss", z_loss, "a finite number >= 0", lambda x: (x >= 0) & (x < jnp.inf))
@@ -105,6 +98,7 @@ def distillation_loss(
     return_parts: bool = False,
     where: ArrayLike | None = None,
     reduction: Reduction = "rows",
+    class_axis: Hashable | None = None,
     policy: PrecisionPolicy | None = None,
     implementation: Implementation = "auto",
     config: FusedLossConfig | None = None,
@@ -126,16 +120,9 @@ def distillation_loss(
         head("student_", student_hidden, student_kernel, student_bias, student_tied, student_soft_cap),
         head("teacher_", teacher_hidden, teacher_kernel, teacher_bias, teacher_tied, teacher_soft_cap),
     ]
-    options = dict(
-        num_classes=num_classes,
-        where=where,
-        reduction=reduction,
-        policy=policy,
-        implementation=implementation,
-        config=config,
-    )
+    shared = Shared(num_classes, where, reduction, class_axis, policy, implementation, config)
     call, beta, scale = (
-        Call(distillation_loss, heads, labels, options),
+        Call(distillation_loss, heads, labels, shared),
         arguments.beta(beta),
         arguments.inverse_temperature(temperature),
     )
@@ -162,6 +149,7 @@ def topk_distillation_loss(
     return_parts: bool = False,
     where: ArrayLike | None = None,
     reduction: Reduction = "rows",
+    class_axis: Hashable | None = None,
     policy: PrecisionPolicy | None = None,
     implementation: Implementation = "auto",
     config: FusedLossConfig | None = None,
@@ -175,15 +163,8 @@ def topk_distillation_loss(
       teacher_indices: `[..., k]` distinct classes, in any order.
       teacher_log_probs: `[..., k]` log-probabilities or logits. An entry of −inf is padding, whatever its index.
     """
-    options = dict(
-        num_classes=num_classes,
-        where=where,
-        reduction=reduction,
-        policy=policy,
-        implementation=implementation,
-        config=config,
-    )
-    call = Call(topk_distillation_loss, [head("", hidden, kernel, bias, tied, soft_cap)], labels, options)
+    shared = Shared(num_classes, where, reduction, class_axis, policy, implementation, config)
+    call = Call(topk_distillation_loss, [head("", hidden, kernel, bias, tied, soft_cap)], labels, shared)
     teacher, scale = (
         arguments.floats("teacher_log_probs", teacher_log_probs),
         arguments.inverse_temperature(temperature),

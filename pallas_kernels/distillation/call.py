@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from pallas_kernels import arguments, backend, precision, varying
+from pallas_kernels import arguments, backend, precision
 from pallas_kernels.distillation import config as configs
 from pallas_kernels.distillation import vjp
 from pallas_kernels.distillation.config import FusedLossConfig
@@ -42,19 +43,35 @@ def default_config(tokens: int, heads: Any, chosen: backend.Backend) -> FusedLos
     return configs.default(tokens, [head.hidden.shape[-1] for head in heads], itemsize, chosen.chip)
 
 
+class Shared(NamedTuple):
+    """The keywords that all three take."""
+
+    num_classes: Any
+    where: Any
+    reduction: Any
+    class_axis: Any
+    policy: Any
+    implementation: Any
+    config: Any
+
+
 class Call:
     """A checked call. `where` ends up False at ignored labels too."""
 
-    def __init__(self, op: Any, heads: list[tuple[Head, Form]], labels: Any, options: dict[str, Any]) -> None:
+    def __init__(self, op: Any, heads: list[tuple[Head, Form]], labels: Any, shared: Shared) -> None:
         self.heads, forms = zip(*heads, strict=True)
         self.shape = self.heads[0].hidden.shape[:-1]
         if self.heads[-1].hidden.shape[:-1] != self.shape:
             raise ValueError(
                 f"teacher_hidden: expected the student's leading axes {self.shape}, got {self.heads[-1].hidden.shape}"
             )
-        self.classes = _classes(options["num_classes"], [head.kernel.shape[form.axis] for head, form in heads])
-        self.reduction = arguments.one_of("reduction", options["reduction"], REDUCTIONS)
-        self.where: Any = None if options["where"] is None else arguments.mask("where", options["where"], self.shape)
+        self.class_axis, widths = shared.class_axis, [head.kernel.shape[form.axis] for head, form in heads]
+        shards = 1 if self.class_axis is None else lax.axis_size(self.class_axis)
+        self.classes = own_classes = _classes(shared.num_classes, [shards * width for width in widths])
+        if self.class_axis is not None:
+            own_classes = self._split_classes(widths, shards)
+        self.reduction = arguments.one_of("reduction", shared.reduction, REDUCTIONS)
+        self.where: Any = None if shared.where is None else arguments.mask("where", shared.where, self.shape)
         self.labels: Any = None
         self.invalid: Any = None
         if labels is not None:
@@ -66,10 +83,32 @@ class Call:
             )
             self.labels = self.indices("labels", labels[..., None], kept[..., None], f" or {IGNORED_LABEL}")
             self.where = kept if self.where is None else kept & self.where
-        policy = precision.resolve(op, options["policy"], *(x.dtype for head in self.heads for x in head[:2]))
-        chosen, tokens = backend.resolve(options["implementation"]), max(math.prod(self.shape), 1)
-        config = arguments.config(options["config"], FusedLossConfig) or default_config(tokens, self.heads, chosen)
-        self.plan = Plan(policy, chosen, config.fitted(tokens, self.classes), forms, self.classes)
+        policy = precision.resolve(op, shared.policy, *(x.dtype for head in self.heads for x in head[:2]))
+        chosen, tokens = backend.resolve(shared.implementation), max(math.prod(self.shape), 1)
+        config = arguments.config(shared.config, FusedLossConfig) or default_config(tokens, self.heads, chosen)
+        self.plan = Plan(
+            policy, chosen, config.fitted(tokens, own_classes), forms, own_classes, class_axis=self.class_axis
+        )
+
+    def _split_classes(self, widths: list[int], shards: int) -> int:
+        """The padding differs between devices, so a bias of −inf masks it."""
+        if len(set(widths)) > 1:
+            raise ValueError(
+                f"teacher_kernel: expected the student's {widths[0]} classes on each device, got {widths[1]}"
+            )
+        if self.classes < shards * widths[0]:
+            real = lax.axis_index(self.class_axis) * widths[0] + jnp.arange(widths[0]) < self.classes
+            biases = (jnp.float32(0) if x.bias is None else x.bias.astype(jnp.float32) for x in self.heads)
+            self.heads = tuple(
+                x._replace(bias=jnp.where(real, b, -jnp.inf)) for x, b in zip(self.heads, biases, strict=True)
+            )
+        return widths[0]
+
+    def unmasked_classes(self) -> jax.Array:
+        if self.heads[0].bias is None:
+            return jnp.float32(self.classes)
+        count = jnp.sum(self.heads[0].bias[: self.plan.classes] > -jnp.inf, dtype=jnp.float32)
+        return count if self.class_axis is None else lax.psum(count, self.class_axis)
 
     def indices(self, name: str, indices: Any, used: Any, also: str = "") -> Any:
         """Class indices [..., k] as int32. A `used` one out of range raises, or if traced spoils its token."""
@@ -83,6 +122,9 @@ class Call:
 
     def summary(self, scale: Any, indices: Any, **static: Any) -> Summary:
         """Columns have the rows' shape, and `picked` one more axis."""
+        if self.class_axis is not None and indices is not None:
+            indices -= lax.axis_index(self.class_axis) * self.plan.classes
+            indices = jnp.where(indices < self.plan.classes, indices, -1)
         return _summary(dataclasses.replace(self.plan, **static), self.heads, scale, indices, self.where)
 
     def reduced(self, losses: jax.Array) -> jax.Array:
@@ -114,8 +156,8 @@ def _summary(plan: Plan, heads: tuple[Head, ...], scale: Any, indices: Any, wher
             arguments.loadable(hidden), kernel, None if head.bias is None else head.bias.astype(jnp.float32)[None]
         )
 
-    summary = vjp.summarise(plan, *varying.together((tuple(map(flat, heads)), scale, jax.tree.map(rows, indices))))
+    summary = vjp.summarise(plan, tuple(map(flat, heads)), scale, jax.tree.map(rows, indices))
     summary = jax.tree.map(
-        lambda x: x[:tokens].reshape(*shape, x.shape[1]), summary._replace(top=jax.lax.stop_gradient(summary.top))
+        lambda x: x[:tokens].reshape(*shape, x.shape[1]), summary._replace(top=lax.stop_gradient(summary.top))
     )
     return jax.tree.map(lambda x: x[..., 0], summary._replace(picked=None))._replace(picked=summary.picked)

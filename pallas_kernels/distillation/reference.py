@@ -17,7 +17,7 @@ def _logits(hidden: jax.Array, kernel: Any, prefix: str, options: dict[str, Any]
     z = matmul(hidden.astype(jnp.float32), (kernel.T if options.get(f"{prefix}tied") else kernel)[:, :classes])
     bias, cap = options.get(f"{prefix}bias"), options.get(f"{prefix}soft_cap")
     z = z if bias is None else z + bias[:classes]
-    return z if cap is None else cap * jnp.tanh(z / cap)
+    return z if cap is None else jnp.where(z == -jnp.inf, z, cap * jnp.tanh(z / cap))
 
 
 def _hard(z: jax.Array, labels: jax.Array) -> jax.Array:

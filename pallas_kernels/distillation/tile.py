@@ -5,7 +5,7 @@ A forward pass folds tiles into a few columns of `state`. `softmax.py` has the n
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -62,6 +62,7 @@ class Plan:
     sides: str = "qp"
     untempered: bool = False  # Whether the student's softmax is needed at temperature 1 as well.
     total: bool = False  # Whether the sum of the student's logits is needed.
+    class_axis: Hashable | None = None
 
     def project(self, form: Form, head: Head, first: Any, low: Any) -> Logits:
         """The tile that begins at class `first`. On an edge, classes before `low` or past the last are masked."""
@@ -78,6 +79,7 @@ class Plan:
             z += head.bias if low is None else jnp.where(valid(head.bias.shape, 1), head.bias, 0)
         if form.cap is not None:
             z, tanh = elementary.soft_cap(z, form.cap, self.backend.chip)
+            z = z if head.bias is None else jnp.where(head.bias == -jnp.inf, -jnp.inf, z)  # The cap must not unmask it.
         return Logits(z if low is None else jnp.where(valid(z.shape, 1), z, -jnp.inf), tanh, weights)
 
     def unproject(self, form: Form, hidden: Any, logits: Logits, dz: jax.Array, wanted: Head) -> Head:
@@ -111,34 +113,44 @@ def _kl_sums(log_p: jax.Array, log_q: jax.Array, p: jax.Array, q: jax.Array, car
     return [cross, softmax.kl_term(cross, u, q - p, jnp.abs(u) < 1)] if careful else [cross]
 
 
+def rebased(plan: Plan, state: Row, row: Row, tops: Row) -> Row:
+    """The first pass's sums, moved to the larger maxima `tops`. They move as one class would, with the kept shares."""
+    sides, student = plan.sides[: len(plan.forms)], plan.sides[0]
+    drops = {x: softmax.shifted(state[f"{x}_max"], row | tops, x) for x in sides}
+    kept = jax.tree.map(jnp.exp, drops)
+    new = state | tops | {f"{x}_sum": kept[x] * state[f"{x}_sum"] for x in sides}
+    if "cross" in state:
+        moved = _kl_sums(drops["p"], drops["q"], kept["p"], kept["q"], "excess" in state)
+        new["cross"] = weighted(kept["p"], state["cross"]) + weighted(state["p_sum"], moved[0])
+    if "excess" in state:
+        gap = jnp.where(jnp.abs(drops["p"] - drops["q"]) < 1, moved[0] - moved[1], kept["p"] - kept["q"])
+        new["excess"] = kept["q"] * state["excess"] + weighted(state["p_sum"], moved[1]) + gap * state["cross"]
+    if plan.untempered:
+        new["untempered_sum"] *= jnp.exp(state[f"{student}_max"] - tops[f"{student}_max"])
+    return new
+
+
 def first_pass(plan: Plan) -> Pass:
     """Online softmaxes and, with two heads, the sums that give their KL without a second look at the logits."""
     sides, student, careful = plan.sides[: len(plan.forms)], plan.sides[0], not plan.beta
 
     def step(state: Row, row: Row, logits: Sequence[jax.Array]) -> Row:
-        new = {
-            f"{x}_max": jnp.maximum(state[f"{x}_max"], z.max(1, keepdims=True))
-            for x, z in zip(sides, logits, strict=True)
-        }
-        logs = {x: softmax.shifted(z, row | new, x) for x, z in zip(sides, logits, strict=True)}
-        drops = {x: softmax.shifted(state[f"{x}_max"], row | new, x) for x in sides}
-        masses, kept = jax.tree.map(jnp.exp, (logs, drops))
-        new |= {f"{x}_sum": kept[x] * state[f"{x}_sum"] + _sum(masses[x]) for x in sides}
+        by_side = dict(zip(sides, logits, strict=True))
+        tops = {f"{x}_max": jnp.maximum(state[f"{x}_max"], z.max(1, keepdims=True)) for x, z in by_side.items()}
+        logs = {x: softmax.shifted(z, row | tops, x) for x, z in by_side.items()}
+        terms = {f"{x}_sum": jnp.exp(logs[x]) for x in sides}
         if len(sides) == 2:
-            # The old sums move to the new maxima as one class would, with p and q the shares that are kept.
-            moved = _kl_sums(drops["p"], drops["q"], kept["p"], kept["q"], careful)
-            added = _kl_sums(logs["p"], logs["q"], masses["p"], masses["q"], careful)
-            new["cross"] = weighted(kept["p"], state["cross"]) + weighted(state["p_sum"], moved[0]) + _sum(added[0])
-            if careful:
-                old = kept["q"] * state["excess"] + weighted(state["p_sum"], moved[1])
-                gap = jnp.where(jnp.abs(drops["p"] - drops["q"]) < 1, moved[0] - moved[1], kept["p"] - kept["q"])
-                new["excess"] = old + gap * state["cross"] + _sum(added[1])
+            terms |= zip(
+                ("cross", "excess"),
+                _kl_sums(logs["p"], logs["q"], terms["p_sum"], terms["q_sum"], careful),
+                strict=False,
+            )
         if plan.untempered:
-            keep, mass = (jnp.exp(x - new[f"{student}_max"]) for x in (state[f"{student}_max"], logits[0]))
-            new["untempered_sum"] = keep * state["untempered_sum"] + _sum(mass)
+            terms["untempered_sum"] = jnp.exp(logits[0] - tops[f"{student}_max"])
         if plan.total:
-            new["total"] = state["total"] + _sum(jnp.where(logits[0] == -jnp.inf, 0, logits[0]))
-        return new
+            terms["total"] = jnp.where(logits[0] == -jnp.inf, 0, logits[0])
+        state = rebased(plan, state, row, tops)
+        return state | {name: state[name] + _sum(x) for name, x in terms.items()}
 
     sums = [f"{x}_sum" for x in sides] + ["cross", "excess"][: (len(sides) - 1) * (1 + careful)]
     sums += ["untempered_sum"] * plan.untempered + ["total"] * plan.total

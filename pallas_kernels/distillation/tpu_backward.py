@@ -113,9 +113,10 @@ def _store(out_ref: Any, sum_ref: Any) -> None:
 
 
 def gradients(
-    plan: Plan, heads: Sequence[Head], row: Row, picks: Any, wanted: Sequence[Head], scale: bool
+    plan: Plan, heads: Sequence[Head], row: Row, picks: Any, dtypes: Sequence[Head], scale: bool
 ) -> tuple[list[Head], Any]:
-    """Each head's `wanted` gradients, those of the hidden states in float32; and that of 1/T if `scale`."""
+    """The gradients that are given `dtypes`, those of the hidden states in float32; and that of 1/T if `scale`."""
+    wanted = [Head(*(dtype is not None for dtype in head)) for head in dtypes]
     height, width, tokens = plan.config.backward_tokens, plan.config.backward_classes, len(heads[0].hidden)
     blocks = tuple(pl.cdiv(head.kernel.shape[form.axis], width) for form, head in zip(plan.forms, heads, strict=True))
     # A core that runs out of a head's blocks idles on the last, which must then be its own.
@@ -123,11 +124,15 @@ def gradients(
     grid = _Grid(cores, pl.cdiv(max(blocks), cores), tokens // height, blocks)
     specs = tpu_forward.head_specs(plan, heads, height, width, grid.place)
     outs, out_specs, scratch = [], [], []
-    for form, head, spec, on in zip(plan.forms, heads, specs, wanted, strict=True):
+    for form, head, spec, on, own in zip(plan.forms, heads, specs, wanted, dtypes, strict=True):
         size = head.hidden.shape[1]
         tile_sum = pltpu.VMEM((height, size), jnp.float32)
         total = jax.ShapeDtypeStruct((cores, grid.tiles, height, size), jnp.float32)
-        outs.append(Head(*(x if keep else None for x, keep in zip((total, *head[1:]), on, strict=True))))
+        layer = (
+            None if dtype is None else jax.ShapeDtypeStruct(x.shape, dtype)
+            for x, dtype in zip(head[1:], own[1:], strict=True)
+        )
+        outs.append(Head(total if on.hidden else None, *layer))
         out_specs.append(
             Head(
                 *(

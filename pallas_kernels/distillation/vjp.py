@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from pallas_kernels import elementary, softmax, wanted
+from pallas_kernels import elementary, softmax, varying, wanted
 from pallas_kernels.distillation import tile, tpu_backward, tpu_forward, xla
 from pallas_kernels.distillation.tile import Head, Plan
 from pallas_kernels.softmax import Row
@@ -52,11 +53,22 @@ def _kl(state: Row, row: Row) -> Row:
     return found | {"p_kl": jnp.maximum(kl, 0)}
 
 
+def _fold(plan: Plan, forward: tile.Pass, heads: Sequence[Head], row: Row, indices: Any) -> tuple[Row, Any]:
+    """One pass. If the classes are split over devices, they then exchange these few columns and nothing else."""
+    module = xla if plan.backend.implementation == "xla" else tpu_forward
+    state, picked = module.fold(plan, forward, *varying.together((heads, row, indices)))
+    if plan.class_axis is None:
+        return state, picked
+    tops = {name: lax.pmax(x, plan.class_axis) for name, x in state.items() if name.endswith("_max")}
+    state = tile.rebased(plan, state, row, tops) if tops else state
+    sums, picked = lax.psum(({name: x for name, x in state.items() if name not in tops}, picked), plan.class_axis)
+    return sums | tops, picked
+
+
 def _run(plan: Plan, heads: Sequence[Head], scale: Any, indices: Any) -> tuple[Summary, Row]:
-    fold, chip = (xla if plan.backend.implementation == "xla" else tpu_forward).fold, plan.backend.chip
-    tokens, heads = len(heads[0].hidden), _operands(plan, heads)
+    chip, tokens, heads = plan.backend.chip, len(heads[0].hidden), _operands(plan, heads)
     row = {} if scale is None else {"scale": jnp.broadcast_to(scale, (len(heads[0].hidden), 1))}
-    state, picked = fold(plan, tile.first_pass(plan), heads, row, _padded(plan, indices))
+    state, picked = _fold(plan, tile.first_pass(plan), heads, row, _padded(plan, indices))
     row |= {name: x for name, x in state.items() if name.endswith("_max")}
     sums = {name: jnp.maximum(x, 1) if name == "q_sum" else x for name, x in state.items() if name.endswith("_sum")}
     row |= {name.replace("_sum", "_log_sum"): elementary.log(x, chip) for name, x in sums.items()}
@@ -64,8 +76,9 @@ def _run(plan: Plan, heads: Sequence[Head], scale: Any, indices: Any) -> tuple[S
     if len(heads) == 2:
         row |= _kl(state, row)
         if plan.beta:
-            gap, p_kl, q_kl = map(fold(plan, tile.mixture_pass(plan), heads, row, None)[0].get, ("gap", "p_kl", "q_kl"))
-            row = softmax.refined(row | {"p_kl": p_kl, "q_kl": q_kl}, (gap, p_kl, q_kl), plan.beta)
+            sums = _fold(plan, tile.mixture_pass(plan), heads, row, None)[0]
+            gap = sums.pop("gap")
+            row = softmax.refined(row | sums, (gap, sums["p_kl"], sums["q_kl"]), plan.beta)
         divergence = jnp.maximum(softmax.loss(row, plan.beta), 0)
     summary = Summary(
         divergence,
@@ -87,12 +100,12 @@ def summarise(plan: Plan, heads: tuple[Head, ...], scale: Any, indices: Any) -> 
 def _forward(plan: Plan, *primals: Any) -> tuple[Summary, Any]:
     (heads, scale, indices), marks = wanted.split(*primals)
     summary, row = _run(plan, heads, scale, indices)
-    return summary, (heads, indices, row, marks[:2])
+    return summary, (heads, indices, row, marks)
 
 
 def _backward(plan: Plan, saved: Any, cotangent: Summary) -> tuple[Any, ...]:
-    heads, indices, row, (head_marks, scale_mark) = saved
-    on = [Head(*(dtype is not None for dtype in wanted.dtypes(marks))) for marks in head_marks]
+    heads, indices, row, marks = saved
+    dtypes, scale_dtype, _ = wanted.dtypes(marks)
     g = _padded(
         plan, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x, cotangent)
     )
@@ -106,14 +119,10 @@ def _backward(plan: Plan, saved: Any, cotangent: Summary) -> tuple[Any, ...]:
     }
     picks = None if indices is None else (_padded(plan, indices), g.picked)
     module = xla if plan.backend.implementation == "xla" else tpu_backward
-    results, d_scale = module.gradients(
-        plan, _operands(plan, heads), row, picks, on, wanted.dtypes((scale_mark,)) != [None]
-    )
-    results = [
-        x if x.hidden is None else x._replace(hidden=x.hidden[: len(head.hidden)].astype(head.hidden.dtype))
-        for x, head in zip(results, heads, strict=True)
-    ]
-    return tuple(results), d_scale, None
+    operands = varying.together((_operands(plan, heads), row, picks))
+    results, d_scale = module.gradients(plan, *operands, dtypes, scale_dtype is not None)
+    results = [x if x.hidden is None else x._replace(hidden=x.hidden[: len(heads[0].hidden)]) for x in results]
+    return *wanted.settle(marks[:2], (tuple(results), d_scale)), None
 
 
 summarise.defvjp(_forward, _backward, symbolic_zeros=True)

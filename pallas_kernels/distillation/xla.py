@@ -73,9 +73,10 @@ def fold(plan: Plan, forward: Pass, heads: Sequence[Head], row: Row, indices: An
 
 
 def gradients(
-    plan: Plan, heads: Sequence[Head], row: Row, picks: Any, wanted: Sequence[Head], scale: bool
+    plan: Plan, heads: Sequence[Head], row: Row, picks: Any, dtypes: Sequence[Head], scale: bool
 ) -> tuple[list[Head], Any]:
-    """Each head's `wanted` gradients, those of the hidden states in float32; and that of 1/T if `scale`."""
+    """The gradients that are given `dtypes`, those of the hidden states in float32; and that of 1/T if `scale`."""
+    wanted = [Head(*(dtype is not None for dtype in head)) for head in dtypes]
     given, width = _tiled(plan, ([head.hidden for head in heads], row, picks)), min(_WIDTH, plan.classes)
     axes = [(form.axis, 1) for form in plan.forms]
 
@@ -118,8 +119,10 @@ def gradients(
             ],
         ),
         [
-            tuple(jnp.zeros_like(x) if keep else None for x, keep in zip(head[1:], on[1:], strict=True))
-            for head, on in zip(heads, wanted, strict=True)
+            tuple(
+                None if dtype is None else jnp.zeros_like(x, dtype) for x, dtype in zip(head[1:], own[1:], strict=True)
+            )
+            for head, own in zip(heads, dtypes, strict=True)
         ],
         jnp.zeros((1, width), jnp.float32) if scale else None,
     )

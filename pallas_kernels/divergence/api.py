@@ -2,14 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from pallas_kernels import arguments, backend, precision, tiling, varying
+from pallas_kernels import arguments, backend, precision, tiling
 from pallas_kernels.backend import Implementation
 from pallas_kernels.divergence import config as configs
 from pallas_kernels.divergence import vjp
@@ -26,6 +26,7 @@ def kl_div(
     log_target: bool = False,
     where: ArrayLike | None = None,
     reduction: Reduction | Literal["none", "mean", "batchmean"] = "rows",
+    class_axis: Hashable | None = None,
     policy: PrecisionPolicy | None = None,
     implementation: Implementation = "auto",
     config: DivergenceConfig | None = None,
@@ -39,6 +40,7 @@ def kl_div(
       where: booleans of shape `[...]`. A False row gives 0 and no gradient, whatever it holds.
       reduction: "rows", "sum" or "row_mean" (over unmasked rows); or PyTorch's "none" (every term), "mean"
         (over all elements) or "batchmean" (the sum over the size of the first axis).
+      class_axis: inside `shard_map`, the mesh axis over which the classes are split.
       policy: None computes in fp32 and narrows nothing. `BF16` first rounds the inputs to bfloat16.
       implementation: "auto", "tpu", "interpret" or "xla".
       config: tile sizes; None picks them.
@@ -46,8 +48,13 @@ def kl_div(
     inputs = _pair(kl_div, policy, log_predictions=log_predictions, targets=targets)
     arguments.one_of("reduction", reduction, (*REDUCTIONS, "none", "mean", "batchmean"))
     shape, where = inputs[0].shape, _where(where, inputs[0])
-    static = {"log_target": arguments.flag("log_target", log_target), "per_class": reduction == "none"}
+    static = {
+        "log_target": arguments.flag("log_target", log_target),
+        "per_class": reduction == "none",
+        "class_axis": class_axis,
+    }
     losses = _apply(vjp.from_probabilities, _plan(inputs, implementation, config, False, **static), inputs, ())
+    shape = (*shape[:-1], shape[-1] * (1 if class_axis is None else jax.lax.axis_size(class_axis)))
     if reduction == "none":
         return reduce_rows(losses, None if where is None else where[..., None], "rows")
     if reduction == "mean" or reduction == "batchmean":
@@ -64,6 +71,7 @@ def kl_div_with_logits(
     reverse: bool = False,
     where: ArrayLike | None = None,
     reduction: Reduction = "rows",
+    class_axis: Hashable | None = None,
     policy: PrecisionPolicy | None = None,
     implementation: Implementation = "auto",
     config: DivergenceConfig | None = None,
@@ -77,13 +85,14 @@ def kl_div_with_logits(
       reverse: whether to take KL(student ‖ teacher) instead.
       where: booleans of shape `[...]`. A False row gives 0 and no gradient, whatever it holds.
       reduction: "rows", "sum" or "row_mean" (over unmasked rows).
+      class_axis: inside `shard_map`, the mesh axis over which the classes are split.
       policy: None computes in fp32 and narrows nothing. `BF16` first rounds the logits to bfloat16.
       implementation: "auto", "tpu", "interpret" or "xla".
       config: tile sizes; None picks them.
     """
     inputs = _pair(kl_div_with_logits, policy, student_logits=student_logits, teacher_logits=teacher_logits)
     beta = float(arguments.flag("reverse", reverse))
-    return _from_logits(inputs, beta, temperature, where, reduction, implementation, config)
+    return _from_logits(inputs, beta, temperature, where, reduction, class_axis, implementation, config)
 
 
 @declares(FP32)
@@ -95,6 +104,7 @@ def jsd(
     temperature: ArrayLike = 1.0,
     where: ArrayLike | None = None,
     reduction: Reduction = "rows",
+    class_axis: Hashable | None = None,
     policy: PrecisionPolicy | None = None,
     implementation: Implementation = "auto",
     config: DivergenceConfig | None = None,
@@ -106,7 +116,7 @@ def jsd(
     `kl_div_with_logits`.
     """
     inputs = _pair(jsd, policy, student_logits=student_logits, teacher_logits=teacher_logits)
-    return _from_logits(inputs, arguments.beta(beta), temperature, where, reduction, implementation, config)
+    return _from_logits(inputs, arguments.beta(beta), temperature, where, reduction, class_axis, implementation, config)
 
 
 def _pair(op: precision.Op[..., Any], policy: PrecisionPolicy | None, **named: ArrayLike) -> list[jax.Array]:
@@ -145,6 +155,7 @@ def _from_logits(
     temperature: ArrayLike,
     where: ArrayLike | None,
     reduction: Reduction,
+    class_axis: Hashable | None,
     implementation: Implementation,
     config: DivergenceConfig | None,
 ) -> jax.Array:
@@ -153,7 +164,7 @@ def _from_logits(
     if beta > 0.5:  # The same divergence with the roles swapped, so kernels only see β ≤ 1/2.
         inputs, beta = inputs[::-1], 1 - beta
     scale = arguments.inverse_temperature(temperature)
-    plan = _plan(inputs, implementation, config, True, beta=beta)
+    plan = _plan(inputs, implementation, config, True, beta=beta, class_axis=class_axis)
     return reduce_rows(_apply(vjp.from_logits, plan, inputs, (scale,)), where, reduction)
 
 
@@ -167,7 +178,7 @@ def _apply(kernel: Callable[..., jax.Array], plan: vjp.Plan, inputs: list[jax.Ar
 
     def on_matrices(a: jax.Array, b: jax.Array) -> jax.Array:
         columns = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(a), 1)), scalars)
-        return kernel(plan, *varying.together((a, b, *columns)))
+        return kernel(plan, a, b, *columns)
 
     if plan.backend.implementation != "xla" and _keeps_last_row_axis(shape):
         return jax.vmap(on_matrices)(*(x.reshape(-1, *shape[-2:]) for x in inputs)).reshape(result_shape)

@@ -6,7 +6,7 @@ classes. It never sees a block, a ref or a grid, so the TPU kernels and XLA run 
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -27,11 +27,12 @@ class Out(NamedTuple):
 class Combine(NamedTuple):
     pair: Callable[[jax.Array, jax.Array], jax.Array]
     axis: Callable[..., jax.Array]
+    devices: Callable[..., Any]
     identity: float
 
 
-SUM = Combine(jnp.add, jnp.sum, 0.0)
-MAX = Combine(jnp.maximum, jnp.max, -float("inf"))
+SUM = Combine(jnp.add, jnp.sum, lax.psum, 0.0)
+MAX = Combine(jnp.maximum, jnp.max, lax.pmax, -float("inf"))
 
 
 class Sweep(Protocol):
@@ -48,8 +49,9 @@ class Program:
       run: `run(sweep, row)` makes the passes.
       totals: how many columns it returns.
       dtypes: the dtypes in which its arrays are stored.
-      one_pass: whether it is a single summing pass, and so may be given a slice of the classes at a time.
+      one_pass: whether it is a single pass, and so may be given a slice of the classes at a time.
       cost: roughly its vector operations and transcendentals per class, for XLA's scheduler.
+      combine: how the totals of such slices combine.
     """
 
     name: str
@@ -58,6 +60,19 @@ class Program:
     dtypes: tuple[DTypeLike, ...] = ()
     one_pass: bool = True
     cost: tuple[int, int] = (8, 1)
+    combine: Combine = SUM
+
+
+def pass_by_pass(program: Program, row: Row, run: Callable[[Program, Row], Out]) -> Out:
+    """Runs a program by handing each of its passes to `run` as a program of its own."""
+
+    def sweep(step: Callable[..., Out], row: Row, totals: int, combine: Combine = SUM) -> Out:
+        def alone(sweep: Sweep, row: Row) -> Out:
+            return sweep(step, row, totals, combine)
+
+        return run(dataclasses.replace(program, run=alone, totals=totals, one_pass=True, combine=combine), row)
+
+    return program.run(sweep, row)
 
 
 def in_slabs(run: Callable[..., Out], height: int, program: Program, inputs: Sequence[jax.Array], row: Row) -> Out:

@@ -1,8 +1,7 @@
 """Runs a program as Pallas TPU kernels."""
 
-import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels import tiling
 from pallas_kernels.backend import Backend
 from pallas_kernels.divergence import tpu_kernel
-from pallas_kernels.divergence.sweep import SUM, Combine, Out, Program, Row, in_slabs
+from pallas_kernels.divergence.sweep import Out, Program, Row, in_slabs, pass_by_pass
 from pallas_kernels.launch import launch
 from pallas_kernels.tiling import SUBLANES
 
@@ -26,26 +25,18 @@ def run(program: Program, inputs: Sequence[jax.Array], row: Row, block: Block, b
     if block[1] < classes:
         width = block[1] - block[1] % tpu_kernel.chunk_width(height, block[1])
 
-    def call(program: Program, combine: Combine, inputs: Sequence[jax.Array], row: Row) -> Out:
-        kernel = functools.partial(_call, program, combine, block=(height, width), backend=backend)
+    def call(program: Program, row: Row) -> Out:
+        kernel = functools.partial(_call, program, block=(height, width), backend=backend)
         if backend.implementation == "interpret" and rows > 4 * height:
             # The interpreter copies whole arrays at every grid step, so give it one block of rows at a time.
             return in_slabs(kernel, height, program, inputs, row)
         return kernel(inputs, row)
 
-    if program.one_pass or width == classes:
-        return call(program, SUM, inputs, row)
-
-    def sweep(step: Callable[..., Out], row: Row, totals: int, combine: Combine = SUM) -> Out:
-        one = dataclasses.replace(program, run=lambda sweep, row: sweep(step, row, totals, combine), totals=totals)
-        return call(one, combine, inputs, row)
-
-    return program.run(sweep, row)
+    return call(program, row) if program.one_pass or width == classes else pass_by_pass(program, row, call)
 
 
 def _call(
     program: Program,
-    combine: Combine,
     inputs: Sequence[jax.Array],
     row: Row,
     *,
@@ -82,5 +73,5 @@ def _call(
             bytes_accessed=tiling.nbytes(inputs, arrays),
         ),
     )
-    columns = (combine.axis(totals[:, :, i], axis=1).reshape(-1, 1)[:rows] for i in range(program.totals))
+    columns = (program.combine.axis(totals[:, :, i], axis=1).reshape(-1, 1)[:rows] for i in range(program.totals))
     return Out(tuple(columns), tuple(arrays))

@@ -2,16 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 
-from pallas_kernels import softmax, wanted
+from pallas_kernels import softmax, varying, wanted
 from pallas_kernels.backend import Backend
 from pallas_kernels.divergence import logits, probabilities, tpu, xla
 from pallas_kernels.divergence.config import DivergenceConfig
-from pallas_kernels.divergence.sweep import Out, Program, Row
+from pallas_kernels.divergence.sweep import Out, Program, Row, pass_by_pass
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,14 +23,24 @@ class Plan:
     beta: float = 0.0
     log_target: bool = False
     per_class: bool = False
+    class_axis: Hashable | None = None
 
     def forward(self, program: Program, inputs: Sequence[jax.Array], row: Row) -> Out:
-        return self._run(program, inputs, row, (self.config.rows, self.config.classes))
+        """With the classes split over devices, each pass ends with an exchange of its totals."""
+        block = self.config.rows, self.config.classes
+        if self.class_axis is None or self.per_class:
+            return self._run(program, inputs, row, block)
+
+        def one_pass(part: Program, row: Row) -> Out:
+            return Out(part.combine.devices(self._run(part, inputs, row, block).totals, self.class_axis))
+
+        return pass_by_pass(program, row, one_pass)
 
     def backward(self, program: Program, inputs: Sequence[jax.Array], row: Row) -> Out:
         return self._run(program, inputs, row, (self.config.backward_rows, self.config.backward_classes))
 
     def _run(self, program: Program, inputs: Sequence[jax.Array], row: Row, block: tpu.Block) -> Out:
+        inputs, row = varying.together((inputs, row))
         if self.backend.implementation == "xla":
             return xla.run(program, inputs, row)
         return tpu.run(program, inputs, row, block, self.backend)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from pallas_kernels import arguments, backend, precision, varying
+from pallas_kernels import arguments, backend, precision
 from pallas_kernels.backend import Implementation
 from pallas_kernels.flash import checks, masks, vjp
 from pallas_kernels.flash import config as configs
@@ -72,11 +72,7 @@ def attention(
     mask = None if mask is None else checks.dense("mask", arguments.mask("mask", mask), full)
     sinks = None if sinks is None else arguments.shaped("sinks", arguments.floats("sinks", sinks), (heads,))
     window = checks.window(local_window_size, is_causal)
-    if q_offset is None and window != (None, None) and queries != keys:
-        raise ValueError(
-            f"q_offset: expected the first query's position among the keys, since there are {queries} queries and "
-            f"{keys} keys; got None. Pass {keys - queries} if the queries are the last, or 0 if they are the first."
-        )
+    checks.alignment(q_offset, window, queries, keys)
     positions = (
         checks.per_example("q_offset", 0 if q_offset is None else q_offset, (), (batch,)),
         (
@@ -141,7 +137,7 @@ def _apply(
         bias is not None,
     )
     q, k, v = (x.reshape(*x.shape[:2], -1) if plan.merged else x.swapaxes(1, 2) for x in (q, k, v))
-    out, residual = vjp.attend(plan, varying.together(Operands(q, k, v, bias, sinks, mask, seen)))
+    out, residual = vjp.attend(plan, Operands(q, k, v, bias, sinks, mask, seen))
     out = out.reshape(*out.shape[:2], plan.heads[0], -1) if plan.merged else out.swapaxes(1, 2)
     if folded:
         out = out.swapaxes(1, 2).reshape(batch, heads, queries, -1).swapaxes(1, 2)

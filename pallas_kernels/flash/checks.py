@@ -47,6 +47,14 @@ def window(size: Any, is_causal: bool) -> tuple[int | None, int | None]:
     return left, 0 if arguments.flag("is_causal", is_causal) else right
 
 
+def alignment(q_offset: Any, window: tuple[Any, Any], queries: int, keys: int) -> None:
+    if q_offset is None and window != (None, None) and queries != keys:
+        raise ValueError(
+            f"q_offset: expected the first query's position among the keys, since there are {queries} queries and "
+            f"{keys} keys; got None. Pass {keys - queries} if the queries are the last, or 0 if they are the first."
+        )
+
+
 def per_example(name: str, value: Any, *shapes: tuple[int, ...], most: int | None = None) -> Any:
     """int32, or None. Known values must lie from 0 to `most`, if that is given."""
     if value is None:

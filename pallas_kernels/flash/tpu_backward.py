@@ -30,18 +30,19 @@ class _Span(NamedTuple):
     start: jax.Array
 
 
-def backward(plan: Plan, operands: Operands, stats: jax.Array, d_out: jax.Array) -> tuple[jax.Array, ...]:
+def backward(plan: Plan, operands: Operands, stats: jax.Array, d_out: jax.Array, dtypes: Any) -> tuple[jax.Array, ...]:
+    """dQ, dK and dV, in `dtypes` or wider."""
     keys, span = plan.length(operands.key), plan.config.span
     if keys <= span:
-        return _span(plan, operands, stats, d_out, None, jnp.int32(0))
+        return _span(plan, dtypes, operands, stats, d_out, None, jnp.int32(0))
     axis, shape, queries = 1 if plan.merged else 2, list(operands.query.shape), plan.length(operands.query)
     shape[axis] = tiling.round_up(queries, plan.config.queries)  # The strict interpreter cannot alias a ragged array.
     dq, parts = jnp.zeros_like(operands.query, jnp.float32, shape), []
     for start in range(0, keys, span):
-        dq, *rest = _span(plan, operands, stats, d_out, dq, jnp.int32(start))
+        dq, *rest = _span(plan, dtypes, operands, stats, d_out, dq, jnp.int32(start))
         parts.append(rest)
     dk, dv = (lax.slice_in_dim(jnp.concatenate(x, axis), 0, keys, axis=axis) for x in zip(*parts, strict=True))
-    return lax.slice_in_dim(dq, 0, queries, axis=axis).astype(operands.query.dtype), dk, dv
+    return lax.slice_in_dim(dq, 0, queries, axis=axis), dk, dv
 
 
 def _locate(blocks: Blocks, *position: Any) -> tuple[Place, Any, Any]:
@@ -102,8 +103,10 @@ def _kernel(
     pl.when(last[0] & last[1] & last[2])(for_all(blocks.kv_heads, config.span // config.compute_keys, store_dk_dv))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _span(plan: Plan, operands: Operands, stats: jax.Array, d_out: jax.Array, earlier: Any, start: jax.Array) -> Any:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _span(
+    plan: Plan, dtypes: Any, operands: Operands, stats: jax.Array, d_out: jax.Array, earlier: Any, start: jax.Array
+) -> Any:
     """dQ plus the `earlier` spans' (in place, touching only queries that see this span), and this span's dK and dV."""
     blocks, config = Blocks(plan, operands), plan.config
     inputs, (tables, active) = blocks.inputs(), blocks.tables(start, start + config.span)
@@ -115,17 +118,17 @@ def _span(plan: Plan, operands: Operands, stats: jax.Array, d_out: jax.Array, ea
     def place(*step: Any) -> Place:
         return _locate(blocks, *step)[0]
 
-    def of_span(x: jax.Array, size: int) -> tuple[jax.ShapeDtypeStruct, pl.BlockSpec]:
+    def of_span(x: jax.Array, size: int, dtype: Any) -> tuple[jax.ShapeDtypeStruct, pl.BlockSpec]:
         whole = Blocks(dataclasses.replace(plan, config=dataclasses.replace(config, keys=config.span)), operands)
         shape = list(x.shape)
         shape[1 if plan.merged else 2] = min(plan.length(x), config.span)
-        return jax.ShapeDtypeStruct(shape, x.dtype), whole.head_spec(
+        return jax.ShapeDtypeStruct(shape, dtype), whole.head_spec(
             lambda *s: place(*s)._replace(keys=jnp.int32(0)), size, True
         )
 
     dq_spec = blocks.head_spec(place, plan.sizes[0])
-    dq = operands.query if earlier is None else earlier
-    outputs, out_specs = zip((dq, dq_spec), *map(of_span, operands[1:3], plan.sizes), strict=True)
+    dq = jax.ShapeDtypeStruct(operands.query.shape, dtypes[0]) if earlier is None else earlier
+    outputs, out_specs = zip((dq, dq_spec), *map(of_span, operands[1:3], plan.sizes, dtypes[1:]), strict=True)
     given = inputs, stats, d_out, earlier
     return launch(
         functools.partial(_kernel, blocks),

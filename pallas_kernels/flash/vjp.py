@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from pallas_kernels import elementary, wanted
+from pallas_kernels import elementary, varying, wanted
 from pallas_kernels.flash import tpu_backward, tpu_bias, tpu_forward, xla
 from pallas_kernels.flash.tile import Operands, Plan
 
@@ -16,6 +16,7 @@ from pallas_kernels.flash.tile import Operands, Plan
 def _run(plan: Plan, operands: Operands) -> tuple[jax.Array, ...]:
     """The output and, as [B, N, T], the log-sum-exp and its two terms, of which a huge bias would swamp one."""
     dtype = jnp.bfloat16 if plan.policy.output_dtype == jnp.bfloat16 else jnp.float32
+    operands = varying.together(operands)
     out, stats = (xla if plan.backend.implementation == "xla" else tpu_forward).forward(plan, operands, dtype)
     top, total = stats[:, :, 0], stats[:, :, 1]
     log_total = elementary.log(jnp.where(total == 0, 1, total), plan.backend.chip)
@@ -30,7 +31,7 @@ def attend(plan: Plan, operands: Operands) -> tuple[jax.Array, ...]:
 def _forward(plan: Plan, primals: Operands) -> tuple[Any, Any]:
     (operands,), (marks,) = wanted.split(primals)
     results = _run(plan, operands)
-    return results[:2], (operands, results, marks[:5])  # type: ignore[index]
+    return results[:2], (operands, results, marks)
 
 
 def _row_dots(plan: Plan, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -41,7 +42,8 @@ def _row_dots(plan: Plan, a: jax.Array, b: jax.Array) -> jax.Array:
 def _backward(plan: Plan, saved: Any, cotangents: Any) -> tuple[Operands]:
     """Kernels get three rows: each query's largest score, log₂ of its sum, and dO·O less the residual's cotangent."""
     operands, (out, residual, top, log_total), marks = saved
-    *for_qkv, for_bias, for_sinks = (dtype is not None for dtype in wanted.dtypes(marks))
+    operands, dtypes = varying.together(operands), wanted.dtypes(marks)
+    *for_qkv, for_bias, for_sinks = (dtype is not None for dtype in dtypes[:5])
     d_out, d_residual = (
         jnp.zeros_like(x) if isinstance(g, SymbolicZero) else g
         for g, x in zip(cotangents, (out, residual), strict=True)
@@ -53,11 +55,11 @@ def _backward(plan: Plan, saved: Any, cotangents: Any) -> tuple[Operands]:
     if plan.backend.implementation == "xla":
         gradients[:] = xla.backward(plan, operands, stats, d_out, for_bias)
     else:
-        gradients[:3] = tpu_backward.backward(plan, operands, stats, d_out) if any(for_qkv) else [None] * 3
+        stored = tuple(x.dtype if dtype is None else dtype for x, dtype in zip(operands[:3], dtypes[:3], strict=True))
+        gradients[:3] = tpu_backward.backward(plan, operands, stats, d_out, stored) if any(for_qkv) else [None] * 3
         gradients[3] = tpu_bias.bias_gradient(plan, operands, stats, d_out) if for_bias else None
-    dq, dk, dv, d_bias = gradients
     d_sinks = -jnp.where(delta == 0, 0, jnp.exp(operands.sinks - residual) * delta).sum(0) if for_sinks else None
-    return (Operands(dq, dk, dv, d_bias.astype(operands.bias.dtype) if for_bias else None, d_sinks, None, None),)  # type: ignore[arg-type]
+    return (Operands._make([*wanted.settle(marks[:5], (*gradients, d_sinks)), None, None]),)
 
 
 attend.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -111,7 +111,7 @@ def forward(plan: Plan, operands: Operands, dtype: Any) -> tuple[jax.Array, jax.
 
 
 def backward(plan: Plan, operands: Operands, stats: jax.Array, d_out: jax.Array, bias: bool) -> tuple[Any, ...]:
-    """dQ, dK, dV and, if `bias`, the bias's gradient."""
+    """dQ, dK, dV and, if `bias`, the bias's gradient, all in float32."""
     tiles = _Tiles(plan, operands)
 
     def one_tile(totals: Any, b: jax.Array, i: jax.Array, at: Any) -> Any:
@@ -141,6 +141,4 @@ def backward(plan: Plan, operands: Operands, stats: jax.Array, d_out: jax.Array,
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (*operands[:3], operands.bias if bias else None))
     dq, dk, dv, d_bias = tiles.over_queries(one_tile, zeros)
-    return *(
-        x.astype(y.dtype) for x, y in zip((dq * plan.scale, dk * plan.scale, dv), operands[:3], strict=True)
-    ), d_bias
+    return dq * plan.scale, dk * plan.scale, dv, d_bias

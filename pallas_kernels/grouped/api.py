@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_kernels import arguments, backend, precision, varying
+from pallas_kernels import arguments, backend, precision
 from pallas_kernels.backend import Implementation
 from pallas_kernels.grouped import config as configs
 from pallas_kernels.grouped import groups, vjp
@@ -115,6 +115,17 @@ def _weights(name: str, value: Any) -> tuple[jax.Array, jax.Array | None]:
     return values, arguments.shaped(f"{name}.scales", scales, (*values.shape[:-2], 1, *values.shape[-1:]))
 
 
+def resolved_policy(op: Any, policy: Any, x: jax.Array, weights: Any) -> PrecisionPolicy:
+    if not isinstance(weights, QuantizedWeights):
+        return precision.resolve(op, policy, x.dtype, weights.dtype)
+    policy = precision.resolve(op, weights.policy.with_output(x.dtype) if policy is None else policy)
+    if (policy.scaling, policy.operand_dtype) != ("channel", weights.values.dtype):
+        raise ValueError(
+            f"policy: expected None or the one that made these {weights.values.dtype} weights, got {policy}"
+        )
+    return policy
+
+
 def _plan(
     op: Any,
     rows: int,
@@ -125,11 +136,7 @@ def _plan(
     implementation: Implementation,
     config: Any,
 ) -> Plan:
-    if scales is not None and policy is None:
-        policy = QuantizedWeights(weights, scales).policy.with_output(x.dtype)
-    policy = precision.resolve(op, policy, x.dtype, weights.dtype)
-    if scales is not None and (policy.scaling, policy.operand_dtype) != ("channel", weights.dtype):
-        raise ValueError(f"policy: expected None or the one that made these {weights.dtype} weights, got {policy}")
+    policy = resolved_policy(op, policy, x, weights if scales is None else QuantizedWeights(weights, scales))
     chosen = backend.resolve(implementation)
     if chosen.implementation != "xla" and weights.shape[0] > groups.MOST_GROUPS:
         raise ValueError(f"The TPU kernels expect at most {groups.MOST_GROUPS} weight matrices, got {weights.shape[0]}")
@@ -153,4 +160,4 @@ def _apply(plan: Plan, x: jax.Array, weights: jax.Array, bias: Any, scales: Any,
         lambda y: jnp.broadcast_to(y.astype(jnp.float32).reshape(-1, 1, width), (count, 1, width)), (bias, scales)
     )
     operands = x, weights, bias, scales, groups.locate(sizes, jnp.asarray(first), rows, count)
-    return vjp.grouped(plan, *varying.together(operands)).astype(plan.policy.output_dtype).reshape(shape)
+    return vjp.grouped(plan, *operands).astype(plan.policy.output_dtype).reshape(shape)

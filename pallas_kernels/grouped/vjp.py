@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels import wanted
+from pallas_kernels import varying, wanted
 from pallas_kernels.grouped import quantized, tpu_backward, tpu_forward, xla
 from pallas_kernels.grouped.groups import Groups
 from pallas_kernels.grouped.plan import Operands, Plan
@@ -32,6 +32,7 @@ def _parameter_gradients(plan: Plan, x: Any, g: jax.Array, groups: Groups, dtype
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def grouped(plan: Plan, x: jax.Array, weights: jax.Array, bias: Any, scales: Any, groups: Groups) -> jax.Array:
     """`bias` is float32 [G, 1, N] or None. `scales` is given with weights that are already quantised."""
+    x, weights, bias, scales, groups = varying.together((x, weights, bias, scales, groups))
     if plan.policy.scaling == "channel" and scales is None:
         weights, scales = quantized.along(weights, 1, plan.policy.operand_dtype)
     dtype = jnp.bfloat16 if plan.policy.output_dtype == jnp.bfloat16 else jnp.float32
@@ -40,22 +41,23 @@ def grouped(plan: Plan, x: jax.Array, weights: jax.Array, bias: Any, scales: Any
 
 def _forward(plan: Plan, *primals: Any) -> tuple[jax.Array, Any]:
     values, marks = wanted.split(*primals)
-    return grouped(plan, *values), (values, marks[:4])
+    return grouped(plan, *values), (values, marks)
 
 
 def _backward(plan: Plan, saved: Any, g: jax.Array) -> tuple[Any, ...]:
     """With scales per channel this is straight-through: it multiplies the unquantised operands in bfloat16."""
-    (x, weights, _, scales, groups), marks = saved
-    x_dtype, weights_dtype, bias_dtype, scales_dtype = wanted.dtypes(marks)
+    (x, weights, _, scales, groups), marks = varying.together(saved[0]), saved[1]
+    x_dtype, weights_dtype, bias_dtype, scales_dtype, _ = wanted.dtypes(marks)
     if scales is not None:
         if weights_dtype is not None or scales_dtype is not None:
             raise TypeError("kernel: QuantizedWeights have no gradient. To train, pass float weights and the policy.")
         weights = quantized.QuantizedWeights(weights, scales).dequantize().astype(jnp.bfloat16)
     dx = None if x_dtype is None else _product(plan, Operands(g, weights), groups, x_dtype, transposed=True)
-    if weights_dtype is None and bias_dtype is None:
-        return dx, None, None, None, None
-    x = None if weights_dtype is None else x
-    return dx, *_parameter_gradients(plan, x, g, groups, weights_dtype, bias_dtype is not None), None, None
+    parameters = None, None
+    if weights_dtype is not None or bias_dtype is not None:
+        x = None if weights_dtype is None else x
+        parameters = _parameter_gradients(plan, x, g, groups, weights_dtype, bias_dtype is not None)
+    return *wanted.settle(marks[:3], (dx, *parameters)), None, None
 
 
 grouped.defvjp(_forward, _backward, symbolic_zeros=True)

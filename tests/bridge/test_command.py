@@ -8,7 +8,7 @@ import pytest
 from pallas_kernels import chips, registry, timing
 from pallas_kernels.precision import FP32, declares
 from pallas_kernels.spec import Control, Work
-from tpu_bridge import devices, runner, tuning
+from tpu_bridge import Report, devices, runner, tuning
 
 KL = registry.KERNELS["kl_div"]
 
@@ -81,6 +81,25 @@ def test_a_mismatch_or_a_crash_fails_and_the_rest_go_on(bridge, monkeypatch):
     assert results[0]["error"] == "RuntimeError: Mosaic failed to compile" and results[1]["budget_used"] is None
 
 
+def test_mesh(bridge):
+    outcome = bridge("--kernel=kl_div", "--mesh=2x3", "--output=json")
+    assert outcome.code == 0 and outcome.json["device"]["mesh"] == {"data": 2, "model": 3, "sequence": 1}
+    assert outcome.json["results"][0]["shape"] == [20, 2502]
+
+
+def test_a_report_renders_in_a_notebook():
+    result = {
+        "kernel": "<b>",
+        "shape": [1],
+        "policy": "FP32",
+        "implementation": "xla",
+        "status": "fail",
+        "error": "[red]",
+    }
+    html = Report(devices.describe(), [result])._repr_mimebundle_([], [])["text/html"]
+    assert "&lt;b&gt;" in html and "[red]" in html
+
+
 def test_emulation(bridge):
     outcome = bridge("--kernel=kl_div", "--emulate=h100", "--controls", "--output=json")
     caught = {result["control"]: result["budget_used"] for result in outcome.json["results"]}
@@ -121,6 +140,8 @@ def test_the_race_against_xla_that_accelerators_get():
         ("--implementation=tpu", "needs a TPU"),
         ("--output=xml", "table|json"),
         ("--seed=-1", "seed"),
+        ("--mesh=4x4", "at most the 8 devices"),
+        ("--mesh=all", "got 'all'"),
         ("--emulate=v4", "h100"),
         ("--tune", "needs the compiled kernels on a TPU"),
         ("--input=sample --shape=2x2", "cannot be combined"),

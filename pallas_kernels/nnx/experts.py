@@ -1,0 +1,190 @@
+"""Expert layers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+
+from pallas_kernels import arguments, sharding, varying
+from pallas_kernels.backend import Implementation
+from pallas_kernels.grouped.api import grouped_dense, matmul, resolved_policy
+from pallas_kernels.precision import BF16, FP32, PrecisionPolicy
+from pallas_kernels.sharding import mapping
+from pallas_kernels.sharding.mapping import Axis
+
+Initializer = Callable[..., Any]
+_EXPERT_INIT = nnx.initializers.lecun_normal(batch_axis=0)
+_ROUTER_INIT = nnx.initializers.normal(0.02)
+
+
+def _annotated(init: Initializer, *axes: Axis) -> Initializer:
+    return nnx.with_partitioning(init, axes) if any(axes) else init
+
+
+class GroupedDense(nnx.Module):
+    """`pk.grouped_dense` with its own `kernel` [groups, in, out] and `bias` [groups, out].
+
+    By default the weights are float32 and are multiplied in bfloat16; `policy=None` keeps float32. The axes are those
+    of `sharding.grouped_dense`. If any is named, the parameters are annotated with them and the layer runs on the mesh
+    of `jax.set_mesh`. The initializers may carry annotations of their own, from `nnx.with_partitioning`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        num_groups: int,
+        *,
+        use_bias: bool = True,
+        policy: PrecisionPolicy | None = BF16,
+        implementation: Implementation = "auto",
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: Initializer = _EXPERT_INIT,
+        bias_init: Initializer = nnx.initializers.zeros,
+        row_axis: Axis = None,
+        expert_axis: Axis = None,
+        contraction_axis: Axis = None,
+        column_axis: Axis = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.policy, self.implementation = policy, implementation
+        self.axes = (
+            ("row_axis", row_axis),
+            ("expert_axis", expert_axis),
+            ("contraction_axis", contraction_axis),
+            ("column_axis", column_axis),
+        )
+        kernel_init = _annotated(kernel_init, expert_axis, contraction_axis, column_axis)
+        self.kernel = nnx.Param(kernel_init(rngs.params(), (num_groups, in_features, out_features), param_dtype))
+        bias_init = _annotated(bias_init, expert_axis, column_axis)
+        self.bias = nnx.Param(bias_init(rngs.params(), (num_groups, out_features), param_dtype)) if use_bias else None
+
+    def __call__(self, x: jax.Array, group_sizes: jax.Array) -> jax.Array:
+        axes: dict[str, Any] = {name: axis for name, axis in self.axes if axis}
+        op: Any = functools.partial(sharding.grouped_dense, **axes) if axes else grouped_dense
+        bias = None if self.bias is None else self.bias[...]
+        return op(x, self.kernel[...], group_sizes, bias=bias, policy=self.policy, implementation=self.implementation)
+
+
+class MixtureOfExperts(nnx.Module):
+    """A dropless top-k mixture of gated experts: down(activation(gate(x)) · up(x)).
+
+    The router is float32 and batch-invariant, so a token's experts never depend on the other tokens. The chosen
+    experts' probabilities are renormalised, unless `normalize=False` or `top_k` is 1, and combined in float32.
+
+    On the mesh of `jax.set_mesh`, `row_axis` and `sequence_axis` split the tokens' first two axes, `expert_axis` the
+    experts, and `tensor_axis` their hidden features.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        hidden_features: int,
+        num_experts: int,
+        top_k: int = 2,
+        *,
+        activation: Callable[[jax.Array], jax.Array] = jax.nn.silu,
+        normalize: bool = True,
+        policy: PrecisionPolicy | None = BF16,
+        implementation: Implementation = "auto",
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: Initializer = _EXPERT_INIT,
+        router_init: Initializer = _ROUTER_INIT,
+        row_axis: Axis = None,
+        sequence_axis: Axis = None,
+        expert_axis: Axis = None,
+        tensor_axis: Axis = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        if not 1 <= top_k <= num_experts:
+            raise ValueError(f"top_k: expected 1 to the {num_experts} experts, got {top_k}")
+        self.top_k, self.activation, self.normalize = top_k, activation, normalize and top_k > 1
+        self.policy, self.implementation = policy, implementation
+        self.row_axis, self.sequence_axis, self.expert_axis, self.tensor_axis = (
+            row_axis,
+            sequence_axis,
+            expert_axis,
+            tensor_axis,
+        )
+        self.router = nnx.Param(router_init(rngs.params(), (features, num_experts), jnp.float32))
+        inward, outward = (
+            _annotated(kernel_init, expert_axis, *axes) for axes in ((None, tensor_axis), (tensor_axis, None))
+        )
+        self.gate = nnx.Param(inward(rngs.params(), (num_experts, features, hidden_features), param_dtype))
+        self.up = nnx.Param(inward(rngs.params(), (num_experts, features, hidden_features), param_dtype))
+        self.down = nnx.Param(outward(rngs.params(), (num_experts, hidden_features, features), param_dtype))
+
+    def __call__(self, x: jax.Array, where: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
+        """The output, like `x` [..., features], and the load-balancing loss, which is 1 when the load is even.
+
+        A token where `where` is False goes to no expert, gives 0, and does not count in the loss.
+        """
+        if x.shape[-1:] != self.router.shape[:1]:
+            raise ValueError(f"x: expected shape [..., {self.router.shape[0]}], got {x.shape}")
+        given: dict[str, Any] = {name: getattr(self, name)[...] for name in ("router", "gate", "up", "down")}
+        given |= {"x": x, "where": where}
+        axes = {name: getattr(self, name) for name in ("row_axis", "sequence_axis", "expert_axis", "tensor_axis")}
+        if not any(axes.values()):
+            return self._local(**given)
+        rows = jax.P(self.row_axis, self.sequence_axis) if self.sequence_axis else jax.P(self.row_axis)
+        inward = jax.P(self.expert_axis, None, self.tensor_axis)
+        specs = {
+            "x": rows,
+            "where": rows,
+            "gate": inward,
+            "up": inward,
+            "down": jax.P(self.expert_axis, self.tensor_axis),
+        }
+        return mapping.run(self._local, mapping.checked_mesh(None, **axes), given, specs, (rows, jax.P()))
+
+    def _local(self, x: jax.Array, where: Any, router: jax.Array, **experts: jax.Array) -> tuple[jax.Array, jax.Array]:
+        count, tokens = router.shape[1], arguments.floats("x", x).reshape(-1, x.shape[-1]).astype(jnp.float32)
+        kept = (
+            jnp.ones_like(tokens[:, :1], bool)
+            if where is None
+            else arguments.mask("where", where, x.shape[:-1]).reshape(-1, 1)
+        )
+        tokens = jnp.where(kept, tokens, 0)
+        probabilities = jax.nn.softmax(matmul(tokens, router, policy=FP32, implementation=self.implementation))
+        weights, chosen = lax.top_k(probabilities, self.top_k)
+        weights = weights / weights.sum(1, keepdims=True) if self.normalize else weights
+        chosen = jnp.where(kept, chosen, count).ravel()  # Masked tokens sort last, into the unused rows.
+        sizes = (chosen[:, None] == jnp.arange(count)).sum(0, dtype=jnp.int32)
+        policy = resolved_policy(grouped_dense, self.policy, x, experts["gate"])
+        out = (self._experts(tokens, jnp.argsort(chosen), sizes, policy, **experts) * weights[..., None]).sum(1)
+        out = _sum_over(out, (self.expert_axis, self.tensor_axis))
+        load, mass = _sum_over((sizes, jnp.where(kept, probabilities, 0).sum(0)), (self.row_axis, self.sequence_axis))
+        choices = jnp.maximum(load.sum(), 1).astype(jnp.float32)
+        return out.astype(x.dtype).reshape(x.shape), count * self.top_k * (load / choices * mass / choices).sum()
+
+    def _experts(
+        self,
+        tokens: jax.Array,
+        order: jax.Array,
+        sizes: jax.Array,
+        policy: PrecisionPolicy,
+        gate: Any,
+        up: Any,
+        down: Any,
+    ) -> jax.Array:
+        """Each token's output from each of its experts, in float32: [tokens, top_k, features]."""
+        first = lax.axis_index(self.expert_axis) * len(gate) if self.expert_axis else None
+        dense = functools.partial(
+            grouped_dense, group_sizes=sizes, group_offset=first, implementation=self.implementation
+        )
+        narrow = jnp.bfloat16 if policy.operand_dtype == jnp.bfloat16 else jnp.float32
+        # Copies are made, between experts and between devices, in float32, so their gradients are summed in it.
+        copies = jnp.repeat(varying.over(tokens, varying.axes(gate)), self.top_k, 0).astype(narrow)
+        rows = copies.at[order].get(unique_indices=True)
+        gated, raised = (dense(rows, kernel, policy=policy).astype(jnp.float32) for kernel in (gate, up))
+        out = dense((self.activation(gated) * raised).astype(narrow), down, policy=policy.with_output(jnp.float32))
+        return out.at[jnp.argsort(order)].get(unique_indices=True).reshape(len(tokens), self.top_k, out.shape[1])
+
+
+def _sum_over(x: Any, axes: tuple[Axis, Axis]) -> Any:
+    return lax.psum(x, tuple(jax.tree.leaves(axes))) if any(axes) else x

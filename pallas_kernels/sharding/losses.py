@@ -1,0 +1,71 @@
+"""The losses, split by rows, by classes, or both."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels import arguments
+from pallas_kernels.distillation import api as fused
+from pallas_kernels.distillation.call import IGNORED_LABEL
+from pallas_kernels.divergence import api as plain
+from pallas_kernels.reductions import REDUCTIONS, reduce_rows
+from pallas_kernels.sharding import mapping
+from pallas_kernels.sharding.mapping import AnyMesh, Axis
+
+_BY_CLASS = ("log_predictions", "targets", "student_logits", "teacher_logits")
+
+
+def _spec(name: str, given: dict[str, Any], rows: tuple[Axis, ...], class_axis: Axis) -> Any:
+    if name in _BY_CLASS:
+        return jax.P(*rows, class_axis)
+    if name.endswith("kernel"):
+        return jax.P(class_axis) if given.get(name.replace("kernel", "tied")) else jax.P(None, class_axis)
+    if name.endswith("bias"):
+        return jax.P(class_axis)
+    return jax.P(*rows) if name.endswith(("hidden", "labels", "where", "indices", "log_probs")) else jax.P()
+
+
+def _sharded(op: Callable[..., Any]) -> Callable[..., Any]:
+    def loss(
+        *args: Any,
+        mesh: AnyMesh = None,
+        row_axis: Axis = None,
+        sequence_axis: Axis = None,
+        class_axis: Axis = None,
+        **keywords: Any,
+    ) -> Any:
+        mesh = mapping.checked_mesh(mesh, row_axis=row_axis, sequence_axis=sequence_axis, class_axis=class_axis)
+        given = dict(inspect.signature(op).bind(*args, **keywords).arguments)
+        reduction = arguments.one_of("reduction", given.pop("reduction", "rows"), REDUCTIONS)
+        name, first = next(iter(given.items()))
+        rows = (row_axis, sequence_axis, *[None] * first.ndim)
+        if any(rows[first.ndim - 1 :]):
+            raise ValueError(
+                f"{name}: expected a leading axis for each of row_axis and sequence_axis, got {first.shape}"
+            )
+        rows = rows[: first.ndim - 1]
+        specs = {name: _spec(name, given, rows, class_axis) for name in given}
+        losses = mapping.run(op, mesh, given | {"class_axis": class_axis}, specs, jax.P(*rows))
+        where = given.get("where")
+        if given.get("labels") is not None:
+            where = (jnp.asarray(given["labels"], jnp.int32) != IGNORED_LABEL) & (True if where is None else where)
+        return jax.tree.map(lambda x: reduce_rows(x, where, reduction), losses)
+
+    loss.__name__ = loss.__qualname__ = op.__name__
+    loss.__doc__ = f"""`pk.{op.__name__}` on a mesh.
+
+    `row_axis` and `sequence_axis` split the first two axes of the rows, and `class_axis` splits the classes, which
+    costs an exchange of a few numbers per row. `reduction` is "rows", "sum" or "row_mean".
+    """
+    return loss
+
+
+kl_div = _sharded(plain.kl_div)
+kl_div_with_logits = _sharded(plain.kl_div_with_logits)
+jsd = _sharded(plain.jsd)
+linear_cross_entropy = _sharded(fused.linear_cross_entropy)
+distillation_loss = _sharded(fused.distillation_loss)
+topk_distillation_loss = _sharded(fused.topk_distillation_loss)
