@@ -35,23 +35,19 @@ def launch(
     `tables` is a pytree of small int32 arrays. If given, it is the kernel's first argument and each index map's last.
     """
     operands = (*([] if tables is None else [tables]), *inputs)
-    axes, interpret = varying.axes(operands), backend.implementation == "interpret"
-    axis_type = ManualAxisType(varying=frozenset() if interpret else axes)
     call = pl.pallas_call(
         kernel,
-        jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, manual_axis_type=axis_type), outputs),
+        jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, manual_axis_type=ManualAxisType()), outputs),
         grid_spec=pltpu.PrefetchScalarGridSpec(
-            len(operands) - len(inputs), varying.forget(grid) if interpret else grid, in_specs, out_specs, scratch
+            len(operands) - len(inputs), varying.forget(grid), in_specs, out_specs, scratch
         ),
         input_output_aliases=aliases or {},
         compiler_params=pltpu.CompilerParams(dimension_semantics=semantics, vmem_limit_bytes=backend.chip.vmem_budget),
         cost_estimate=cost,
-        interpret=interpret,
+        interpret=backend.implementation == "interpret",
         name=name,
     )
-    if not interpret:
-        return call(*varying.together(operands))
-    return varying.over(call(*varying.forget(operands)), axes)
+    return varying.over(call(*varying.forget(operands)), varying.axes(operands))
 
 
 def each(count: Any, body: Callable[[Any], None], start: Any = 0) -> None:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels import arguments, calls, chips, private
+from pallas_kernels import arguments, calls, chips, private, tiling
 from pallas_kernels.analysis import emulate as emulation
 from pallas_kernels.analysis import tolerance
 from pallas_kernels.calls import Arrays, Call, Inputs
@@ -101,7 +101,8 @@ def compare(
     wrt = None if gradients else ()
 
     ulps = chips.rounding_like(emulate)[0] if emulate else chips.ulps()
-    expected, allowed = _expect(plain, wrt, emulate, policy, ulps, arrays, cotangent)
+    quick = chips.platform() == "cpu" and tiling.nbytes(arrays) < _SMALL_BYTES
+    expected, allowed = (_expect_quickly if quick else _expect)(plain, wrt, emulate, policy, ulps, arrays, cotangent)
     rerun = functools.partial(_run, call, wrt, emulate, arrays, cotangent)
     got = rerun()
     wanted = dtypes, {key: jax.tree.map(lambda x: x.dtype, arrays[key]) for key in got[1]}
@@ -158,13 +159,18 @@ def _run(call: Call, wrt: tuple[()] | None, chip: str | None, *args: Any) -> Any
     return _on(chip, functools.partial(_with_gradients, call, wrt))(*args)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
-def _expect(
+def _derive(
     call: Call, wrt: tuple[()] | None, chip: str | None, policy: PrecisionPolicy, ulps: chips.Ulps, *args: Any
 ) -> Any:
     plain = functools.partial(_with_gradients, call, wrt)
     with jax.default_matmul_precision("highest"):
         return _on(chip, lambda args: tolerance.derive(plain, args, policy, ulps))(_widened(args))
+
+
+_expect = jax.jit(_derive, static_argnums=range(5))
+# On small inputs, compiling the reference takes far longer than running it.
+_expect_quickly = jax.jit(_derive, static_argnums=range(5), compiler_options={"xla_backend_optimization_level": 0})
+_SMALL_BYTES = 2**20
 
 
 @functools.partial(jax.jit, static_argnums=3)

@@ -36,7 +36,7 @@ def together(tree: T) -> T:
 
 
 def forget(tree: T) -> T:
-    """The same values, typed as if they did not vary. Pallas's interpreters fail the type check otherwise."""
+    """The same values, typed as if they did not vary. Pallas's interpreters and index maps trip over the axes."""
     return jax.tree.map(lambda x: _forget_p.bind(x) if axes(x) else x, tree)
 
 

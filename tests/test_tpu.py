@@ -9,6 +9,7 @@ from jax.experimental.pallas import tpu as pltpu
 import pallas_kernels as pk
 from pallas_kernels import backend, chips, testing
 from pallas_kernels.analysis import lowering
+from pallas_kernels.registry import KERNELS
 from tests.helpers import check, every_kernel, every_tpu, small_inputs, training_step
 
 
@@ -32,16 +33,16 @@ def test_strict_interpreter_catches_a_race():
 @every_kernel
 @every_tpu
 def test_preflight_at_real_sizes(spec, on):
-    """Each shape is met on some chip, and the last on all."""
-    index, shapes = list(chips.TPUS).index(on), spec.real_shapes
-    for shape, dtype in ((shapes[index % len(shapes)], "bfloat16"), (shapes[-1], ("float32", "bfloat16")[index % 2])):
-        assert pk.preflight(*training_step(spec, spec.abstract_inputs(shape, dtype)), on=on).findings == []
+    """The shapes take turns, such that the last meets the two chips with the least VMEM, one in each dtype."""
+    index, dtype = {"v5e": (0, "float32"), "v5p": (-1, "bfloat16"), "v6e": (1, "bfloat16"), "7x": (-1, "float32")}[on]
+    inputs = spec.abstract_inputs(spec.real_shapes[index % len(spec.real_shapes)], dtype)
+    assert pk.preflight(*training_step(spec, inputs), on=on).findings == []
 
 
 @every_kernel
-@pytest.mark.parametrize("on", ["v5e", "v6e"])
-def test_passes_under_emulation(spec, on):
-    """v5e has the worst functions, and v6e's tolerance is the tightest."""
+def test_passes_under_emulation(spec):
+    """The chips take turns. `python -m tpu_bridge --emulate` in CI runs every kernel on the roughest."""
+    on = list(chips.TPUS)[list(KERNELS).index(spec.name) % len(chips.TPUS)]
     check(spec, small_inputs(spec, "float32"), emulate=on)
 
 

@@ -17,8 +17,8 @@ from rich.console import Console
 from pallas_kernels.backend import IMPLEMENTATIONS
 from pallas_kernels.precision import PRESETS
 from tpu_bridge import devices, inputs, mesh, report
+from tpu_bridge.entry import run
 from tpu_bridge.errors import UsageError, one_line
-from tpu_bridge.runner import run
 
 _MOST_VIRTUAL_DEVICES = 64
 KERNEL = flags.DEFINE_list("kernel", [], "Kernels to run, separated by commas. Default: all that fit the input.")

@@ -1,88 +1,23 @@
 """Runs cases and turns each into a result: a dict of what the JSON report says about it."""
 
 import dataclasses
-import os
-from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
-from rich.console import Console
-from rich.progress import track
 
 from pallas_kernels import calls, chips, precision, testing, timing, verdicts
 from pallas_kernels.analysis import lowering
 from pallas_kernels.backend import Implementation
-from pallas_kernels.spec import Control, KernelSpec, Keywords, Shape
-from tpu_bridge import devices, inputs, tuning
-from tpu_bridge import mesh as meshes
-from tpu_bridge.errors import UsageError, one_line
+from pallas_kernels.spec import Control, KernelSpec, Keywords
+from tpu_bridge import devices, tuning
+from tpu_bridge.errors import one_line
 from tpu_bridge.inputs import Case
-from tpu_bridge.report import Report, Result
+from tpu_bridge.report import Result
 
 _MOST_LOSSES = 1024
 
 
-def run(
-    kernels: str | Sequence[str] = (),
-    *,
-    shape: Shape | None = None,
-    policy: str | None = None,
-    implementation: Implementation | None = None,
-    input: str | os.PathLike[str] | None = None,
-    controls: bool = False,
-    seed: int = 0,
-    emulate: str | None = None,
-    tune: bool = False,
-    mesh: str | None = None,
-) -> Report:
-    """What `python -m tpu_bridge` does; the arguments are its flags. A bad one raises `UsageError`."""
-    names = kernels.split(",") if isinstance(kernels, str) else kernels
-    if policy is not None and policy.upper() not in precision.PRESETS:
-        raise UsageError(f"policy: expected one of {', '.join(precision.PRESETS)}, got {policy!r}")
-    if seed < 0:
-        raise UsageError(f"seed: expected a number that is not negative, got {seed}")
-    if input is not None and (shape or controls):
-        raise UsageError(f"input: cannot be combined with --{'shape' if shape else 'controls'}, which generates inputs")
-    if controls and policy:
-        raise UsageError("policy: cannot be combined with --controls, which are wrong for the declared policy")
-    chosen = devices.implementation(implementation, emulate)
-    if tune and (chosen != "tpu" or controls):
-        raise UsageError("tune: needs the compiled kernels on a TPU, and no --controls. Elsewhere, use pk.estimate.")
-    if mesh and (controls or tune):
-        raise UsageError("mesh: cannot be combined with --controls or --tune, which run on one device")
-    layout = meshes.make(meshes.parse(mesh)) if mesh else None
-
-    def adapt(spec: KernelSpec) -> KernelSpec:
-        return spec if layout is None else meshes.on_mesh(spec, layout)
-
-    runner = _Runner(chosen, precision.PRESETS.get((policy or "").upper()), seed, emulate, tune)
-    if input is not None:
-        cases = inputs.from_file(names, Path(input).expanduser(), adapt)
-    else:  # An explicit policy is there to narrow, so it gets float32.
-        cases = inputs.generated(names, shape, np.float32 if policy else None, seed, adapt)
-    if runner.policy:
-        able = [case for case in cases if runner.policy in case.spec.function.policies]
-        if not able or (names and able != cases):
-            unable = next(case.spec for case in cases if case not in able)
-            raise UsageError(f"policy: {unable.name} expects one of {list(unable.function.policies)}, got {policy!r}")
-        cases = able
-    jobs = [(case, control) for case in cases for control in (case.spec.controls if controls else [None])]
-    console = Console(stderr=True)
-    shown = track(
-        jobs,
-        "Checking",
-        console=console,
-        transient=True,
-        disable=not (console.is_terminal or console.is_jupyter),
-    )
-    return Report(
-        devices.describe() | ({"mesh": dict(layout.shape)} if layout else {}),
-        [runner.result(case, control) for case, control in shown],
-    )
-
-
 @dataclasses.dataclass(frozen=True)
-class _Runner:
+class Runner:
     implementation: Implementation
     policy: precision.PrecisionPolicy | None
     seed: int
@@ -135,7 +70,7 @@ class _Runner:
             result["loss"] = _loss(np.asarray(found.output, np.float64), given)
         if self.emulate or self.implementation == "interpret" or chips.platform() == "cpu":
             what = "emulator" if self.emulate else "interpreter" if self.implementation == "interpret" else "cpu"
-            result["time"] = {
+            result["time"] = lambda: {
                 "on": what,
                 "seconds": timing.measure({what: found.rerun}, rounds=3)[what].seconds,
             }
@@ -149,6 +84,11 @@ class _Runner:
             and all(x is True for x in result.get("lowers", {}).values())
         )
         return result | {"status": "pass" if passed else "fail"}
+
+
+def timed(result: Result) -> Result:
+    """Takes the timing that `Runner.result` left for later."""
+    return result | {"time": result["time"]()} if callable(result.get("time")) else result
 
 
 def _checks(found: testing.Comparison) -> Result:
@@ -183,7 +123,7 @@ def _lowers(spec: KernelSpec, given: Keywords, on: str) -> bool | str:
     """True, or why the forward and backward kernels do not lower for that chip."""
     call, arrays = calls.bind(spec.function, given, implementation="tpu")
     try:
-        lowering.lower(call.with_gradients, arrays, on=on)
+        lowering.lower(call.with_gradients, arrays, on=on, export=False)
     except Exception as error:
         return one_line(error)
     return True

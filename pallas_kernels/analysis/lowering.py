@@ -8,9 +8,10 @@ import jax
 from pallas_kernels import chips
 
 
-def lower(fn: Callable[..., Any], *args: Any, on: str) -> None:
-    """Raises what Pallas raises. Export and ordinary lowering emit different operations, so both are tried."""
+def lower(fn: Callable[..., Any], *args: Any, on: str, export: bool = True) -> None:
+    """Raises what Pallas raises. Export emits other operations than ordinary lowering, so it is tried as well."""
     with chips.targeting(on):
         jitted = jax.jit(fn)
         jitted.trace(*args).lower(lowering_platforms=("tpu",))
-        jax.export.export(jitted, platforms=["tpu"])(*args)
+        if export:
+            jax.export.export(jitted, platforms=["tpu"])(*args)

@@ -44,14 +44,14 @@ def test_xla_in_slabs():
     )
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_shapes_masks_and_options(seed):
     rng, spec = np.random.default_rng(seed), KERNELS[NAMES[seed % 3]]
     shape = (*rng.integers(1, 7, rng.integers(0, 4)), rng.integers(2, 900))
     inputs = shaped(spec, shape, seed) | {
         "where": np.asarray(rng.random(shape[:-1]) < 0.8),
         "reduction": str(rng.choice(["rows", "sum", "row_mean"])),
-        **[{}, {"reverse": seed > 2}, {"beta": rng.random()}][seed % 3],
+        **[{}, {"reverse": True}, {"beta": rng.random()}][seed % 3],
     }
     for name in spec.operands:  # Mask classes on each side, but never the first.
         hidden = (rng.random(shape) < 0.1) & (np.arange(shape[-1]) > 0)

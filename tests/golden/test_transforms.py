@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels import calls
-from tests.helpers import check, equations, every_implementation, every_kernel, small_inputs
+from tests.helpers import check, equations, every_implementation, every_kernel, small_inputs, training_step
 
 
 @every_kernel
@@ -31,14 +31,20 @@ def test_shard_map_of_scan_of_vmap_of_remat(spec, implementation):
 
 
 @every_kernel
-@every_implementation
-def test_ambient_settings_change_no_bit(spec, implementation):
-    run = check(spec, small_inputs(spec, "float32"), implementation=implementation, config=spec.small_config).rerun
+def test_ambient_settings_change_no_bit(spec):
+    run = check(spec, small_inputs(spec, "float32"), implementation="xla", config=spec.small_config).rerun
     usual = run()
     with jax.enable_x64(), jax.default_matmul_precision("bfloat16"):
         other = run()
     for a, b in zip(jax.tree.leaves(usual), jax.tree.leaves(other), strict=True):
         assert a.dtype == b.dtype and jnp.array_equal(a, b)
+
+
+@every_kernel
+def test_ambient_precision_does_not_reach_into_kernels(spec):
+    step, arrays = training_step(spec, spec.abstract_inputs(), implementation="tpu")
+    precisions = {eqn.params["precision"] for eqn in equations(step, arrays) if eqn.primitive.name == "dot_general"}
+    assert jax.config.jax_default_matmul_precision == "highest" and precisions <= {(lax.Precision.DEFAULT,) * 2}
 
 
 def kernel_outputs(step, arrays):

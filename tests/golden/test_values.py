@@ -29,7 +29,8 @@ def test_float16_beside_bfloat16_loses_nothing(spec):
 def test_an_explicit_policy_narrows(spec):
     inputs, options = small_inputs(spec, "float32"), {"implementation": "interpret", "config": spec.small_config}
     narrowed = check(spec, inputs | {"policy": pk.BF16.with_output(jnp.float32)}, **options).output
-    exact = check(spec, inputs, **options).output
+    call, arrays = calls.bind(spec.reference, inputs)
+    exact = jax.jit(call)(arrays)
     assert jnp.abs(narrowed - exact).max() > 1e-4 * jnp.abs(exact).max()
 
 

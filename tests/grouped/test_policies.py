@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels import verdicts
+from pallas_kernels import testing, verdicts
 from pallas_kernels.grouped import quantized
 from pallas_kernels.registry import KERNELS
 from tests.helpers import check, equations, every_implementation, small_inputs, training_step
@@ -36,7 +36,8 @@ def test_plain_bf16_does_not_pass_for_it(policy):
 
 @pytest.mark.parametrize(("policy", "on"), [(pk.INT8, "v5e"), (pk.INT8, "7x"), (pk.FP8, "v5p"), (pk.FP8, "7x")])
 def test_on_chips_with_and_without_an_8_bit_path(policy, on):
-    check(SPEC, small_inputs(SPEC) | {"policy": policy}, emulate=on)
+    inputs = small_inputs(SPEC) | {"policy": policy}
+    testing.assert_matches(SPEC.function, SPEC.reference, inputs, policy=policy, gradients=False, emulate=on)
     inputs = SPEC.abstract_inputs(SPEC.real_shapes[0]) | {"policy": policy}
     assert pk.preflight(*training_step(SPEC, inputs), on=on).findings == []
     eight, sixteen = (

@@ -1,0 +1,90 @@
+"""The bridge's entry point: from options to cases, and from cases to a report."""
+
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from rich.console import Console
+from rich.progress import track
+
+from pallas_kernels import chips, precision
+from pallas_kernels.backend import Implementation
+from pallas_kernels.spec import Control, KernelSpec, Shape
+from tpu_bridge import devices, inputs
+from tpu_bridge import mesh as meshes
+from tpu_bridge.errors import UsageError
+from tpu_bridge.inputs import Case
+from tpu_bridge.report import Report, Result
+from tpu_bridge.runner import Runner, timed
+
+
+def run(
+    kernels: str | Sequence[str] = (),
+    *,
+    shape: Shape | None = None,
+    policy: str | None = None,
+    implementation: Implementation | None = None,
+    input: str | os.PathLike[str] | None = None,
+    controls: bool = False,
+    seed: int = 0,
+    emulate: str | None = None,
+    tune: bool = False,
+    mesh: str | None = None,
+) -> Report:
+    """What `python -m tpu_bridge` does; the arguments are its flags. A bad one raises `UsageError`."""
+    names = kernels.split(",") if isinstance(kernels, str) else kernels
+    if policy is not None and policy.upper() not in precision.PRESETS:
+        raise UsageError(f"policy: expected one of {', '.join(precision.PRESETS)}, got {policy!r}")
+    if seed < 0:
+        raise UsageError(f"seed: expected a number that is not negative, got {seed}")
+    if input is not None and (shape or controls):
+        raise UsageError(f"input: cannot be combined with --{'shape' if shape else 'controls'}, which generates inputs")
+    if controls and policy:
+        raise UsageError("policy: cannot be combined with --controls, which are wrong for the declared policy")
+    chosen = devices.implementation(implementation, emulate)
+    if tune and (chosen != "tpu" or controls):
+        raise UsageError("tune: needs the compiled kernels on a TPU, and no --controls. Elsewhere, use pk.estimate.")
+    if mesh and (controls or tune):
+        raise UsageError("mesh: cannot be combined with --controls or --tune, which run on one device")
+    layout = meshes.make(meshes.parse(mesh)) if mesh else None
+
+    def adapt(spec: KernelSpec) -> KernelSpec:
+        return spec if layout is None else meshes.on_mesh(spec, layout)
+
+    runner = Runner(chosen, precision.PRESETS.get((policy or "").upper()), seed, emulate, tune)
+    if input is not None:
+        cases = inputs.from_file(names, Path(input).expanduser(), adapt)
+    else:  # An explicit policy is there to narrow, so it gets float32.
+        cases = inputs.generated(names, shape, np.float32 if policy else None, seed, adapt)
+    cases = _taking(runner.policy, cases, every=bool(names)) if runner.policy else cases
+    jobs = [(case, control) for case in cases for control in (case.spec.controls if controls else [None])]
+    small = input is None and not shape and not mesh and chips.platform() == "cpu"
+    console = Console(stderr=True)
+    quiet = not (console.is_terminal or console.is_jupyter)
+    results = track(
+        _results(runner, jobs, small), "Checking", len(jobs), console=console, transient=True, disable=quiet
+    )
+    device = devices.describe() | ({"mesh": dict(layout.shape)} if layout else {})
+    return Report(device, [timed(result) for result in list(results)])
+
+
+def _taking(policy: precision.PrecisionPolicy, cases: list[Case], every: bool) -> list[Case]:
+    """The cases whose kernels take `policy`. There must be some; and all, if the kernels were named."""
+    unable = [case.spec for case in cases if policy not in case.spec.function.policies]
+    if unable and (every or len(unable) == len(cases)):
+        raise UsageError(f"policy: {unable[0].name} expects one of {list(unable[0].function.policies)}, got {policy}")
+    return [case for case in cases if case.spec not in unable]
+
+
+def _results(runner: Runner, jobs: list[tuple[Case, Control | None]], small: bool) -> Iterator[Result]:
+    """Small cases are all compilation, so one traces while another compiles. They are timed once all is quiet."""
+    if not small:
+        yield from (timed(runner.result(*job)) for job in jobs)
+        return
+    pool = ThreadPoolExecutor(3)
+    try:
+        yield from pool.map(lambda job: runner.result(*job), jobs)
+    finally:
+        pool.shutdown(cancel_futures=True)
