@@ -1,9 +1,11 @@
+import gc
 import os
 import shutil
 import tempfile
 
 import jax
 
+gc.set_threshold(200_000)  # Tracing makes many lasting objects.
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 

@@ -54,7 +54,7 @@ def _keeps_layout(eqn: Eqn) -> bool:
         before, after = ((1, 1, *x.aval.shape) for x in (eqn.invars[0], eqn.outvars[0]))
         same_tiles = before[-2] == after[-2] or not (before[-2] % tiling.SUBLANES or after[-2] % tiling.SUBLANES)
         return math.prod(before) == math.prod(after) and before[-1] == after[-1] and same_tiles
-    return name in primitives.names("copy device_put forget_varying name pcast pvary sharding_constraint stop_gradient")
+    return False
 
 
 def _undoes(eqn: Eqn, earlier: Eqn) -> bool:
@@ -67,6 +67,7 @@ def _undoes(eqn: Eqn, earlier: Eqn) -> bool:
 _FUSED = primitives.ELEMENTWISE.keys() | primitives.names(
     "bitcast_convert_type broadcast_in_dim concatenate iota pad rev squeeze stack tile"
 )
+_ANNOTATIONS = primitives.names("copy device_put forget_varying name pcast pvary sharding_constraint stop_gradient")
 _READS_PART = primitives.names("dynamic_slice gather slice split unstack")
 
 
@@ -117,6 +118,8 @@ class Counting(walker.Walker[_Value]):
 
     def primitive(self, eqn: Eqn, args: list[_Value]) -> Sequence[_Value]:
         name, values = eqn.primitive.name, known.results(eqn, [x.known for x in args])
+        if name in _ANNOTATIONS:
+            return args
         if _keeps_layout(eqn):
             return [_Value(x.sources, x.stored, value) for x, value in zip(args, values, strict=False)]
         if name in ("reshape", "transpose"):  # XLA drops one that undoes the one before.
