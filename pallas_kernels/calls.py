@@ -26,29 +26,36 @@ class Call:
 
     def with_gradients(self, arrays: Arrays, cotangent: Any = None, wrt: Collection[Any] | None = None) -> Any:
         """The output, and the gradients of the float arguments (or of `wrt`). The cotangent defaults to ones."""
-        moved = {key: x for key, x in arrays.items() if (is_float(x) if wrt is None else key in wrt)}
-        out, pull = jax.vjp(lambda moved: self(arrays | moved), moved)
-        if cotangent is None:
-            return out, pull(jax.tree.map(jnp.ones_like, out))[0]
-        return out, pull(jax.tree.map(lambda g, x: g.astype(x.dtype), cotangent, out))[0]
+        chosen = {key: x for key, x in arrays.items() if wrt is None or key in wrt}
+        floats = jax.tree.map(lambda x: x if is_float(x) else None, chosen)
+
+        def of_floats(moved: Arrays) -> Any:
+            given = {key: arrays[key] for key in moved}
+            return self(arrays | jax.tree.map(lambda x, new: x if new is None else new, given, moved))
+
+        def seed(x: jax.Array, g: Any = None) -> Any:
+            return (
+                (jnp.ones_like(x) if g is None else g.astype(x.dtype))
+                if is_float(x)
+                else np.zeros(x.shape, jax.dtypes.float0)
+            )
+
+        out, pull = jax.vjp(of_floats, {key: x for key, x in floats.items() if jax.tree.leaves(x)})
+        return out, pull(jax.tree.map(seed, out) if cotangent is None else jax.tree.map(seed, out, cotangent))[0]
 
 
 def is_array(x: Any) -> bool:
     return isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
-def is_float(tree: Any) -> bool:
-    return all(jnp.issubdtype(x.dtype, jnp.floating) for x in jax.tree.leaves(tree))
+def is_float(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating)
 
 
 def bind(function: Callable[..., Any], inputs: Inputs, **options: Any) -> tuple[Call, Arrays]:
     """Splits keyword or positional `inputs` into a `Call` and its arrays."""
 
-    def holds_arrays(tree: Any) -> bool:
-        leaves = jax.tree.leaves(tree)
-        return bool(leaves) and all(map(is_array, leaves))
-
     items: Arrays = dict(inputs.items() if isinstance(inputs, Mapping) else enumerate(inputs))
-    arrays = {key: x for key, x in items.items() if holds_arrays(x)}
+    arrays = {key: x for key, x in items.items() if any(map(is_array, jax.tree.leaves(x)))}
     static = {key: x for key, x in items.items() if key not in arrays} | options
     return Call(function, tuple(static.items())), arrays

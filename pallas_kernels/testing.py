@@ -24,6 +24,8 @@ from pallas_kernels.precision import FP32, PrecisionPolicy
 
 __all__ = ["Check", "Comparison", "assert_matches", "compare", "strict_interpreter"]
 
+_COTANGENT_STREAM = 0x5EED  # Keeps the cotangent apart from inputs that were drawn with the same seed.
+
 
 @dataclasses.dataclass(frozen=True)
 class Check:
@@ -95,8 +97,9 @@ def compare(
     with jax.default_matmul_precision("highest"):
         shapes = jax.eval_shape(lambda arrays: plain(_widened(arrays)), arrays)
     chex.assert_trees_all_equal_shapes(jax.eval_shape(call, arrays), shapes)
-    dtypes = jax.tree.map(lambda _: policy.output_dtype, shapes) if output_dtypes is None else output_dtypes
-    rng = np.random.default_rng(seed)
+    dtypes = jax.tree.broadcast(policy.output_dtype if output_dtypes is None else output_dtypes, shapes)
+    dtypes = jax.tree.map(lambda x, dtype: np.dtype(dtype) if calls.is_float(x) else x.dtype, shapes, dtypes)
+    rng = np.random.default_rng([seed, _COTANGENT_STREAM])
     cotangent = jax.tree.map(lambda x, dtype: jnp.asarray(rng.standard_normal(x.shape).astype(dtype)), shapes, dtypes)
     wrt = None if gradients else ()
 
@@ -105,13 +108,16 @@ def compare(
     expected, allowed = (_expect_quickly if quick else _expect)(plain, wrt, emulate, policy, ulps, arrays, cotangent)
     rerun = functools.partial(_run, call, wrt, emulate, arrays, cotangent)
     got = rerun()
-    wanted = dtypes, {key: jax.tree.map(lambda x: x.dtype, arrays[key]) for key in got[1]}
-    rows = zip(*map(jax.tree.leaves, (got, expected, allowed, wanted)), strict=True)
-    checks = tuple(
-        Check(name, x.dtype.name, np.dtype(dtype).name, *map(float, _errors(x, y, room, np.dtype(dtype))))
-        for name, (x, y, room, dtype) in zip(_names(got), rows, strict=True)
-    )
-    return Comparison(checks, got[0], rerun)
+    inputs_dtypes = [x.dtype for x in jax.tree.leaves(arrays) if gradients and calls.is_float(x)]
+    wanted = jax.tree.leaves(dtypes) + inputs_dtypes
+    checks = []
+    for name, dtype, x, y, room in zip(
+        _names(got), wanted, *map(jax.tree.leaves, (got, expected, allowed)), strict=True
+    ):
+        # A gradient may have passed through the policy's output dtype on its way to its input's.
+        stored = (dtype, policy.output_dtype) if name.startswith("grad") else (dtype,)
+        checks.append(Check(name, x.dtype.name, dtype.name, *map(float, _errors(x, y, room, stored))))
+    return Comparison(tuple(checks), got[0], rerun)
 
 
 def assert_matches(
@@ -174,10 +180,13 @@ _SMALL_BYTES = 2**20
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _errors(got: jax.Array, expected: jax.Array, allowed: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+def _errors(got: jax.Array, expected: jax.Array, allowed: jax.Array, stored: Any) -> tuple[jax.Array, jax.Array]:
     """The largest error and share of tolerance. Infinities must be equal, and a NaN never passes."""
-    info = jnp.finfo(dtype)
-    allowed += float(info.eps) * jnp.abs(expected) + float(info.smallest_subnormal)  # The result's last place.
+    if calls.is_float(expected):  # The last place of the coarsest dtype in which it was `stored`.
+        step, least = (
+            max(float(getattr(jnp.finfo(x), name)) for x in stored) for name in ("eps", "smallest_subnormal")
+        )
+        allowed += step * jnp.abs(expected) + least
     error = jnp.where(got == expected, 0, jnp.abs(got.astype(jnp.float32) - expected))
     share = jnp.where(error == 0, 0, error / allowed)
     worst = (jnp.max(jnp.where(jnp.isnan(x), jnp.inf, x), initial=0) for x in (error, share))

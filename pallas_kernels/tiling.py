@@ -34,13 +34,18 @@ def sublanes(*dtypes: DTypeLike) -> int:
     return SUBLANES * max(1, 4 // min(np.dtype(dtype).itemsize for dtype in dtypes))
 
 
+def loaded_itemsize(*arrays: Any) -> int:
+    """The widest element of these arrays in a kernel, where float16 has become float32."""
+    return max(4 if x.dtype == jnp.float16 else x.dtype.itemsize for x in arrays)
+
+
 def nbytes(*arrays: Any) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))
 
 
 def padded_bytes(shape: Sequence[Any], dtype: DTypeLike) -> Any:
     """The size of an array once its last two axes fill whole tiles. Sizes may be NumPy arrays."""
-    *leading, rows, lanes = (1, 1, *shape)
+    *leading, rows, lanes = 1, 1, *shape
     return math.prod(leading) * round_up(rows, sublanes(dtype)) * round_up(lanes, LANES) * np.dtype(dtype).itemsize
 
 

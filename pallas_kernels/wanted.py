@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from pallas_kernels import varying
 
@@ -32,6 +33,11 @@ def dtypes(marks: Any) -> Any:
     return jax.tree.map(
         lambda x: None if not x.shape[1] else x.dtype if varying.axes(x) == axes else jnp.dtype(jnp.float32), marks
     )
+
+
+def filled(cotangents: Any, outputs: Any) -> Any:
+    """The cotangents, with real zeros in place of symbolic ones."""
+    return jax.tree.map(lambda g, x: jnp.zeros_like(x) if isinstance(g, SymbolicZero) else g, cotangents, outputs)
 
 
 def settle(marks: Any, gradients: Any) -> Any:

@@ -10,6 +10,9 @@ from pallas_kernels.analysis import walker
 from pallas_kernels.registry import KERNELS
 
 every_kernel = pytest.mark.parametrize("spec", KERNELS.values(), ids=KERNELS)
+# One op from each folder of kernels, for what that folder's ops do with the same code.
+_FAMILIES = {spec.function.__module__: spec for spec in KERNELS.values() if spec.name != "matmul"}.values()
+every_family = pytest.mark.parametrize("spec", list(_FAMILIES), ids=lambda spec: spec.name)
 every_implementation = pytest.mark.parametrize("implementation", ["interpret", "xla"])
 every_tpu = pytest.mark.parametrize("on", chips.TPUS)
 

@@ -129,3 +129,24 @@ def test_what_attention_refuses():
         heads(attention_fn=attention_fn, dropout_rate=0.1)(X, deterministic=False)
     with pytest.raises(NotImplementedError, match="sow_weights"):
         heads(attention_fn=attention_fn)(X, sow_weights=True)
+
+
+def test_causality_can_be_bound_and_survives_an_offset():
+    bound = heads(attention_fn=functools.partial(attention_fn, causal=True))
+    np.testing.assert_allclose(bound(X), heads()(X, is_causal=True), atol=1e-5)
+    args, options = (X[:1], X, X), {"mask": np.ones((1, 4), bool), "is_causal": True, "q_offset": 1}
+    np.testing.assert_array_equal(attention_fn(*args, **options), pk.attention(*args, **options))
+
+
+def test_the_tools_follow_updates_in_place():
+    model = nnx.Linear(16, 16, rngs=nnx.Rngs(0))
+
+    def train(model):
+        gradients = nnx.grad(lambda model: jnp.square(model(X)).sum())(model)
+        model.kernel[...] -= 0.001 * gradients.kernel[...]
+
+    assert pk.estimate(train, model).matmul_flops == 2 * 2 * X.size * 16
+    before, norm = np.array(model.kernel[...]), nnx.BatchNorm(16, rngs=nnx.Rngs(0))
+    pk.emulate(train)(model)
+    pk.emulate(norm)(X)
+    assert (model.kernel[...] != before).all() and norm.mean[...].any()

@@ -165,3 +165,27 @@ def test_two_processes():
     finally:
         for worker in workers:
             worker.kill()
+
+
+def test_the_ring_with_a_huge_bias_a_traced_scale_and_nan_in_the_padding():
+    inputs = {name: normal(1, 16, 2, 8) for name in ("query", "key", "value")} | {"sinks": np.full(2, -2e9, np.float32)}
+    inputs |= {"bias": np.float32(np.arange(16)[:, None] < 4) * np.float32(-1e9), "scale": np.array(0.3, np.float32)}
+    cotangent = normal(1, 16, 2, 8)
+    inputs["query"][:, 13:] = cotangent[:, 13:] = np.nan
+    calls_and_arrays = (
+        calls.bind(op, inputs | {"query_seq_lengths": np.int32([13])})
+        for op in (pk.attention, functools.partial(sharding.attention, mesh=mesh(), sequence_axis=("a", "b")))
+    )
+    one, ring = (jax.jit(call.with_gradients)(arrays, cotangent) for call, arrays in calls_and_arrays)
+    for a, b in zip(jax.tree.leaves(one), jax.tree.leaves(ring), strict=True):
+        np.testing.assert_allclose(b, a, atol=2e-5, equal_nan=False)
+
+
+def test_a_second_call_does_not_trace_and_numpy_scalars_are_static():
+    args, options = (
+        (np.ones((2, 4)), np.ones((2, 4))),
+        {"mesh": mesh(), "beta": np.float64(0.3), "where": [True, False]},
+    )
+    sharding.jsd(*args, **options, **LOSS)
+    with jax.no_tracing():
+        sharding.jsd(*args, **options, **LOSS)

@@ -80,3 +80,21 @@ def test_pytrees_branches_and_batched_references():
 def test_an_unknown_operation_is_named():
     with pytest.raises(NotImplementedError, match="atan"):
         testing.compare(jnp.arctan, jnp.arctan, (A,))
+
+
+def test_floats_are_checked_beside_integers():
+    inputs = {"w": A, "step": np.int32(0), "rate": 2.0}, A
+    found = testing.compare(
+        lambda p, x: (x * lax.stop_gradient(p["w"]) * p["rate"], x.argmax(0)),
+        lambda p, x: (x * p["w"] * p["rate"], x.argmax(0)),
+        inputs,
+    )
+    assert [check.name for check in found.checks if not check.passed] == ["grad argument 0['w']"]
+
+
+def test_a_kink_and_an_integer_operand():
+    a, b = np.random.default_rng(0).standard_normal((2, 128, 128), np.float32)
+    kernel, plain = (lambda a, b, f=f: jax.nn.relu(f(a, b)) for f in (bf16_matmul, jnp.dot))
+    testing.assert_matches(kernel, plain, (a, b), policy=pk.BF16, output_dtypes=jnp.float32)
+    assert not testing.compare(kernel, plain, (a, b), policy=pk.BF16X3).passed
+    testing.assert_matches(jnp.matmul, jnp.matmul, (np.int8(9 * a), b))

@@ -46,6 +46,8 @@ def parse(argv: list[str]) -> list[str]:
         rest = flags.FLAGS(argv)
     except flags.Error as error:
         _refuse(error)
+    except SystemExit:  # After --help, absl exits with 1, which here means a mismatch.
+        sys.exit(0)
     if rest[1:]:
         _refuse(f"expected only flags, got {rest[1]!r}; see --help")
     return rest

@@ -55,7 +55,7 @@ def run(
 
     runner = Runner(chosen, precision.PRESETS.get((policy or "").upper()), seed, emulate, tune)
     if input is not None:
-        cases = inputs.from_file(names, Path(input).expanduser(), adapt)
+        cases = inputs.from_file(names, Path(os.path.expanduser(input)), adapt)
     else:  # An explicit policy is there to narrow, so it gets float32.
         cases = inputs.generated(names, shape, np.float32 if policy else None, seed, adapt)
     cases = _taking(runner.policy, cases, every=bool(names)) if runner.policy else cases

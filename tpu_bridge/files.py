@@ -1,6 +1,7 @@
 """Reads named arrays from .npz and .safetensors files, without unpickling anything."""
 
 import math
+import os
 import zipfile
 import zlib
 from collections.abc import Collection
@@ -35,7 +36,7 @@ def read(path: Path, wanted: Collection[str]) -> tuple[dict[str, np.ndarray], li
     reader = {".npz": _read_npz, ".safetensors": _read_safetensors}.get(path.suffix.lower())
     if reader is None:
         raise UsageError(f"input: expected a .npz or .safetensors file, got {str(path)!r}")
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise UsageError(f"input: there is no file {str(path)!r}")
     check_size(repr(str(path)), path.stat().st_size)
     with blaming(f"cannot read {str(path)!r} as {path.suffix}", *_DAMAGE):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import arguments, calls, chips
@@ -19,6 +20,7 @@ from tpu_bridge.errors import UsageError, blaming
 
 SAMPLE = Path(__file__).parent / "data" / "gpt2_sample.npz"
 Adapt = Callable[[KernelSpec], KernelSpec]
+_SCALARS = ("scale", "soft_cap", "offset", "num_classes", "window_size")
 _OWN_OPTIONS = ("class_axis", "policy", "implementation", "config")
 
 
@@ -78,12 +80,20 @@ def _argument(parameter: inspect.Parameter, x: np.ndarray) -> Any:
     name, default = parameter.name, parameter.default
     if (name in ("where", "mask") or isinstance(default, bool)) and x.dtype != bool and np.isin(x, (0, 1)).all():
         x = x != 0
-    if isinstance(default, int | float | str) and x.size == 1:
+    if x.size == 1 and (isinstance(default, int | float | str) or name.endswith(_SCALARS)):
         x = x.reshape(())
     if "ArrayLike" not in str(parameter.annotation) and "jax.Array" not in str(parameter.annotation):
         return tuple(x.tolist()) if x.ndim else x.item()
     with np.errstate(over="ignore"):  # A float64 mask of -1e300 is meant as -inf.
         return arguments.array(name, x)
+
+
+def _check_nan(spec: KernelSpec, inputs: Keywords) -> None:
+    """NaN is fine where it is masked. Elsewhere it leaves nothing to compare."""
+    call, arrays = calls.bind(spec.reference, inputs)
+    holding = [name for name, x in arrays.items() if calls.is_float(x) and jnp.isnan(x).any()]
+    if holding and any(jnp.isnan(x).any() for x in jax.tree.leaves(jax.jit(call)(arrays))):
+        raise ValueError(f"{', '.join(holding)}: expected numbers, got NaN that reaches the result")
 
 
 def from_file(names: Sequence[str], path: Path, adapt: Adapt = lambda spec: spec) -> list[Case]:
@@ -102,6 +112,7 @@ def from_file(names: Sequence[str], path: Path, adapt: Adapt = lambda spec: spec
             inputs = {name: _argument(p, arrays[name]) for name, p in _parameters(spec).items() if name in arrays}
             _check_arguments(spec, inputs)
             spec.check_data(inputs)
+            _check_nan(spec, inputs)
         cases.append(Case(spec, inputs[spec.operands[0]].shape, inputs.copy))
     return cases
 

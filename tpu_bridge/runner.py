@@ -7,6 +7,7 @@ import numpy as np
 from pallas_kernels import calls, chips, precision, testing, timing, verdicts
 from pallas_kernels.analysis import lowering
 from pallas_kernels.backend import Implementation
+from pallas_kernels.distillation.call import IGNORED_LABEL
 from pallas_kernels.spec import Control, KernelSpec, Keywords
 from tpu_bridge import devices, tuning
 from tpu_bridge.errors import one_line
@@ -110,8 +111,8 @@ def race(spec: KernelSpec, given: Keywords, implementation: str) -> Result:
 
 
 def _loss(losses: np.ndarray, given: Keywords) -> Result:
-    where = given.get("where")
-    kept = losses[np.asarray(where)] if where is not None and losses.ndim else losses
+    unmasked = np.asarray(given.get("where", True)) & (np.asarray(given.get("labels", 0)) != IGNORED_LABEL)
+    kept = losses[unmasked] if unmasked.ndim and losses.ndim else losses
     return {
         "mean": kept.sum() / max(kept.size, 1),
         "count": losses.size,

@@ -41,6 +41,7 @@ class _Facts:
     reads: frozenset[Any] = frozenset()
     copies: frozenset[Any] = frozenset()
     adds_to: dict[Any, Path] = dataclasses.field(default_factory=dict)
+    literal: bool = False  # It holds only constants, as a mask does.
 
 
 def _is_narrow(x: Any) -> bool:
@@ -48,9 +49,12 @@ def _is_narrow(x: Any) -> bool:
 
 
 def _format(x: Any, facts: _Facts) -> dots.Format:
-    if facts.format or jnp.issubdtype(x.aval.dtype, jnp.floating):
-        return facts.format or dots.format_of(x.aval.dtype)
-    return dots.FORMATS["BF16" if x.aval.dtype.itemsize == 1 else "F32"]
+    return facts.format or dots.format_of(x.aval.dtype)
+
+
+def _could_be_logits(x: Any, out: Any) -> bool:
+    """A single row or column that is broadcast is a bias or a scale."""
+    return x.aval.size == out.aval.size or sum(size > 1 for size in x.aval.shape) > 1
 
 
 def _either(*facts: _Facts) -> _Facts:
@@ -63,6 +67,7 @@ def _either(*facts: _Facts) -> _Facts:
         frozenset().union(*(x.reads for x in facts)),
         frozenset().union(*(x.copies for x in facts)),
         {key: path for x in facts for key, path in x.adds_to.items()},
+        bool(facts) and all(x.literal for x in facts),
     )
 
 
@@ -78,8 +83,8 @@ class _Auditor(walker.Walker[_Facts]):
         if isinstance(value, int | float | np.ndarray | np.generic):
             host = np.asarray(value)
             if host.dtype.kind == "f" and np.array_equal(host.astype(jnp.bfloat16).astype(host.dtype), host):
-                return _Facts(dots.FORMATS["BF16"])
-        return _Facts()
+                return _Facts(dots.FORMATS["BF16"], literal=True)
+        return _Facts(literal=np.ndim(value) == 0)
 
     def primitive(self, eqn: Eqn, args: list[_Facts]) -> Sequence[_Facts]:
         name = eqn.primitive.name
@@ -94,7 +99,11 @@ class _Auditor(walker.Walker[_Facts]):
         return [self._result(eqn, args, out) for out in eqn.outvars]
 
     def _dot(self, eqn: Eqn, args: list[_Facts]) -> None:
-        method = dots.method(eqn, self.on)
+        method, total = dots.method(eqn, self.on), getattr(eqn.params["precision"], "accumulation_type", None)
+        if total is not None and jnp.dtype(total).itemsize <= 2:
+            self.report(
+                "narrow-sum", f"This dot's algorithm accumulates in {jnp.dtype(total)}.", "Choose one that ends in F32."
+            )
         if not method or method.asked:
             return
         if not all(dots.fits(_format(*x), method.format) for x in zip(eqn.invars[:2], args, strict=False)):
@@ -127,10 +136,13 @@ class _Auditor(walker.Walker[_Facts]):
         facts = _either(*(dataclasses.replace(facts, format=_format(x, facts)) for x, facts in data))
         facts.reads = reads
         if name in _KEEPS_VALUES:
-            if name == "broadcast_in_dim" and out.aval.size > eqn.invars[0].aval.size:
-                facts.rounded = None  # A bias or a scale, not the logits.
+            if name == "broadcast_in_dim" and not _could_be_logits(eqn.invars[0], out):
+                facts.rounded = None
             if facts.format and not dots.fits(facts.format, dots.format_of(out.aval.dtype)):
-                facts.format, facts.rounded = None, self.path if _is_narrow(out) else facts.rounded
+                facts.format, facts.rounded = (
+                    None,
+                    self.path if _is_narrow(out) and not facts.literal else facts.rounded,
+                )
             return facts
         return self._arithmetic(eqn, args, out, facts)
 
@@ -140,14 +152,10 @@ class _Auditor(walker.Walker[_Facts]):
             result.exp_of_rounded = facts.rounded
         elif name in primitives.ELEMENTWISE:
             result.rounded = next(
-                (
-                    f.rounded
-                    for x, f in zip(eqn.invars, args, strict=True)
-                    if f.rounded and x.aval.size == out.aval.size
-                ),
+                (f.rounded for x, f in zip(eqn.invars, args, strict=True) if f.rounded and _could_be_logits(x, out)),
                 None,
             )
-        if name in _ADDS | {"mul"}:
+        if name in _ADDS | {"mul", "div"}:
             result.copies, result.adds_to = facts.copies, facts.adds_to
         if name in _ADDS:
             result.exp_of_rounded = facts.exp_of_rounded
@@ -186,7 +194,7 @@ class _Auditor(walker.Walker[_Facts]):
         return self._loop(eqn.params["body_jaxpr"], consts, carry, [])
 
     def on_cond(self, eqn: Eqn, args: list[_Facts]) -> Sequence[_Facts]:
-        return [_either(*x) for x in zip(*(self.walk(b, args[1:]) for b in eqn.params["branches"]), strict=True)]
+        return [_either(*x) for x in zip(*(self.walk(b, args[1:]) for b in walker.branches(eqn, self.on)), strict=True)]
 
     def on_shard_map(self, eqn: Eqn, args: list[_Facts]) -> Sequence[_Facts]:
         return self.walk(eqn.params["jaxpr"], args)

@@ -24,6 +24,9 @@ class Method(NamedTuple):
 
 
 def format_of(dtype: Any) -> Format:
+    """A format that holds every value of `dtype`, or for wide integers the one that they are converted to."""
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return FORMATS["BF16" if jnp.dtype(dtype).itemsize == 1 else "F32"]
     return jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant
 
 
@@ -34,7 +37,7 @@ def fits(narrow: Format, wide: Format) -> bool:
 def method(eqn: Eqn, on: str) -> Method | None:
     """None if the operands are multiplied as they are: integers, and floats that the matrix unit takes whole."""
     dtypes, precision = [x.aval.dtype for x in eqn.invars[:2]], eqn.params["precision"]
-    if not all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes):
+    if not any(jnp.issubdtype(dtype, jnp.inexact) for dtype in dtypes):
         return None
     if isinstance(precision, lax.DotAlgorithm):
         return Method(format_of(precision.lhs_precision_type), precision.num_primitive_operations, True)
@@ -42,7 +45,7 @@ def method(eqn: Eqn, on: str) -> Method | None:
         first, *_, last = precision.name.split("_")
         return Method(FORMATS[first], int(last[1:]) if last[0] == "X" else 1, True) if first in FORMATS else None
     native = FORMATS["TF32" if on == "h100" else "BF16"]
-    if all(fits(format_of(dtype), native) for dtype in dtypes) or jnp.float64 in dtypes:
+    if all(fits(format_of(dtype), native) for dtype in dtypes) or FORMATS["F64"] in map(format_of, dtypes):
         return None
     level = max((x.value for x in precision), default=0) if isinstance(precision, tuple) else 0
     if level == lax.Precision.HIGHEST.value:

@@ -35,13 +35,26 @@ def emulate(fn: Callable[..., Any], on: str = "v6e") -> Callable[..., Any]:
             jaxpr, arrays, shapes = walker.trace(fn, *args, **kwargs)
         # What `fn` closes over may be differentiated too, so it becomes an argument.
         body, consts = walker.opened(jaxpr)
-        return jax.tree.unflatten(jax.tree.structure(shapes), _run(body, on, *map(_lift, consts), *map(_lift, arrays)))
+        flat = (x if isinstance(x, jax.Array | jax.Ref) else jnp.asarray(x) for x in (*consts, *arrays))
+        result, changed = jax.tree.unflatten(jax.tree.structure(shapes), _run(body, on, *flat))
+        _write_back((fn, args, kwargs), changed)
+        return result
 
     return emulated
 
 
-def _lift(x: Any) -> Any:
-    return x if isinstance(x, jax.Array) else jnp.asarray(x)
+def _write_back(call: Any, changed: dict[int, Any]) -> None:
+    """Gives the caller's NNX variables the values that the traced copies ended with."""
+    position = 0
+    for node in jax.tree.leaves(call, is_leaf=lambda x: hasattr(x, "set_value")):
+        leaves, tree = jax.tree.flatten(node)
+        places = range(position, position := position + len(leaves))
+        if hasattr(node, "set_value") and changed.keys() & places:
+            node.set_value(
+                jax.tree.unflatten(tree, [changed.pop(i, x) for i, x in zip(places, leaves, strict=True)]).get_value()
+            )
+    if changed:
+        raise ValueError("fn: expected it to change only existing NNX variables in its arguments; return other changes")
 
 
 def _evaluate(body: Any, args: Sequence[Any]) -> list[Any]:
@@ -86,6 +99,8 @@ def _change(on: str, eqn: Eqn) -> Eqn:
     if name == "pallas_call" and not params["interpret"]:
         varying = any(x.aval.manual_axis_type.varying for x in eqn.outvars)  # The fast interpreter refuses these.
         return eqn.replace(params=params | {"interpret": pltpu.InterpretParams() if varying else True})
+    if name == "cond" and len(taken := walker.branches(eqn, on)) == 1:
+        return eqn.replace(params=params | {"branches": tuple(taken) * len(params["branches"])})
     if primitives.is_foreign(name):
         warnings.warn(f"emulate cannot see inside `{name}`, which keeps this machine's rounding", stacklevel=2)
     if name in primitives.DOTS and (method := dots.method(eqn, on)):
@@ -106,13 +121,19 @@ def _change(on: str, eqn: Eqn) -> Eqn:
 
 def _dot(eqn: Eqn, method: dots.Method, lhs: jax.Array, rhs: jax.Array, *rest: jax.Array) -> jax.Array:
     def product(a: jax.Array, b: jax.Array) -> jax.Array:
-        exact = {"precision": (lax.Precision.HIGHEST,) * 2, "preferred_element_type": jnp.dtype(jnp.float32)}
+        exact = {"precision": (lax.Precision.HIGHEST,) * 2, "preferred_element_type": a.dtype}
         return walker.bind(eqn, [a, b, *rest], **exact)[0]
 
     def rounded(x: jax.Array) -> jax.Array:
-        return lax.reduce_precision(x, *method.format)
+        return (
+            lax.complex(rounded(x.real), rounded(x.imag))
+            if jnp.iscomplexobj(x)
+            else lax.reduce_precision(x, *method.format)
+        )
 
-    a, b = lhs.astype(jnp.float32), rhs.astype(jnp.float32)
+    a, b = (
+        x.astype(jnp.complex64 if jnp.iscomplexobj(lhs) or jnp.iscomplexobj(rhs) else jnp.float32) for x in (lhs, rhs)
+    )
     out = product(a, b) if method.passes > 3 else product(rounded(a), rounded(b))
     if method.passes == 3:
         low = product(rounded(a), rounded(b - rounded(b))) + product(rounded(a - rounded(a)), rounded(b))

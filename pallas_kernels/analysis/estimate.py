@@ -93,9 +93,11 @@ class Counting(walker.Walker[_Value]):
         )
 
     def _region(self, jaxpr: Any, args: Sequence[_Value]) -> list[tuple[str, Estimate]]:
-        outer, self._entries = self._entries, []
+        outer, self._entries, self._pending = (self._entries, self._pending), [], units.NOTHING
         self._store(walker.opened(jaxpr)[0].outvars, self.walk(jaxpr, args))
-        entries, self._entries = self._entries, outer
+        if self._pending.any():
+            self._fusion([], 0)
+        entries, (self._entries, self._pending) = self._entries, outer
         return entries
 
     def _fusion(self, args: Sequence[_Value], written: int) -> None:
@@ -167,16 +169,18 @@ class Counting(walker.Walker[_Value]):
 
     def on_while(self, eqn: Eqn, args: list[_Value]) -> Sequence[_Value]:
         self._unseen.append("all but one iteration of a `while_loop`")
-        self._repeat(eqn.params["body_jaxpr"], walker.while_operands(eqn, self._store(eqn.invars, args))[1], 1)
+        test_consts, consts, _ = walker.while_operands(eqn, self._store(eqn.invars, args))
+        self._repeat(eqn.params["cond_jaxpr"], test_consts, 1)
+        self._repeat(eqn.params["body_jaxpr"], consts, 1)
         return self._results(eqn, args)
+
+    def branches(self, eqn: Eqn, which: Known | None) -> Sequence[Any]:
+        possible = walker.branches(eqn, self.chip.name)
+        return [possible[int(known.evaluate({0: which})[0])]] if which and len(possible) > 1 else possible
 
     def on_cond(self, eqn: Eqn, args: list[_Value]) -> Sequence[_Value]:
         which, *operands = self._store(eqn.invars, args)
-        branches = eqn.params["branches"]
-        if platforms := eqn.params.get("branches_platforms"):
-            branches = [next(b for b, names in zip(branches, platforms, strict=True) if not names or "tpu" in names)]
-        elif which.known:
-            branches = [branches[int(known.evaluate({0: which.known})[0])]]
+        branches = self.branches(eqn, which.known)
         self.guessed |= len(branches) > 1
         # Between branches that take equally long, the units' work decides.
         options = [self._region(branch, operands) for branch in branches]

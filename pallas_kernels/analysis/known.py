@@ -5,10 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.analysis import primitives, walker
 from pallas_kernels.analysis.walker import Eqn
+
+_NEVER = primitives.DOTS | primitives.names("axis_index pallas_call shard_map")
+_MOST_FLOATS = 2**16
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,19 +29,21 @@ def given(value: Any) -> Known | None:
     return None if isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer) else Known(value)
 
 
-def results(eqn: Eqn, args: Sequence[Known | None]) -> list[Known | None]:
-    """Kernels, foreign code and anything with effects are never run."""
-    known = [x for x in args if x is not None]
-    inside = (
-        [eqn, *(e for inner in walker.nested(eqn) for e in walker.equations(inner))] if len(known) == len(args) else []
+def _is_cheap(eqn: Eqn) -> bool:
+    """Tables are made of integers. Kernels, products, effects and arithmetic on large float arrays are never run."""
+    name = eqn.primitive.name
+    if eqn.effects or name in _NEVER or primitives.is_foreign(name):
+        return False
+    floats = (
+        x.aval for x in (*eqn.invars, *eqn.outvars) if jnp.issubdtype(getattr(x.aval, "dtype", bool), jnp.inexact)
     )
-    names = {e.primitive.name for e in inside}
-    if (
-        not inside
-        or eqn.effects
-        or names & {"pallas_call", "shard_map", "axis_index"}
-        or any(map(primitives.is_foreign, names))
-    ):
+    return all(x.size <= _MOST_FLOATS for x in floats)
+
+
+def results(eqn: Eqn, args: Sequence[Known | None]) -> list[Known | None]:
+    known = [x for x in args if x is not None]
+    inside = (e for inner in walker.nested(eqn) for e in walker.equations(inner))
+    if len(known) < len(args) or not _is_cheap(eqn) or not all(map(_is_cheap, inside)):
         return [None] * len(eqn.outvars)
     return [Known(None, eqn, known, i) for i in range(len(eqn.outvars))]
 

@@ -46,7 +46,7 @@ class Window:
             size if start is None else np.clip(end - start[steps].astype(np.int64), 0, size)
             for start, size, end in zip(self.starts, self.sizes, array.shape, strict=True)
         ]
-        *leading, rows, lanes = (1, 1, *shape)
+        *leading, rows, lanes = 1, 1, *shape
         tile_rows = min((1, 1, *self.sizes)[-2], tiling.SUBLANES)
         elements = math.prod(leading) * tiling.round_up(rows, tile_rows) * tiling.round_up(lanes, tiling.LANES)
         return elements * array.dtype.itemsize

@@ -12,6 +12,7 @@ from pallas_kernels.analysis import estimate, findings, hazards, lowering, memor
 from pallas_kernels.analysis.findings import Finding, Findings
 from pallas_kernels.analysis.walker import Eqn
 
+_HOST_CALLS = primitives.names("debug_callback debug_print io_callback pure_callback")
 Problem = tuple[str, str, str]  # Kind, message and fix.
 
 
@@ -26,8 +27,13 @@ def preflight(fn: Callable[..., Any], *args: Any, on: str = "v6e", **kwargs: Any
     checker = _Checker(chip)
     checker.count(private.without_dead_code(private.expanded(jaxpr)), arrays)
     try:
-        compiled = walker.rewrite(jaxpr, _not_interpreted)
-        lowering.lower(functools.partial(jax.core.eval_jaxpr, *walker.opened(compiled)), *arrays, on=on)
+        # A call to the host cannot be lowered for a device that is absent, so then only the kernels are.
+        if any(eqn.primitive.name in _HOST_CALLS for eqn in walker.equations(jaxpr)):
+            for path in checker.kernels:
+                _lower_kernel(path[-1], on)
+        else:
+            compiled = walker.rewrite(jaxpr, _not_interpreted)
+            lowering.lower(functools.partial(jax.core.eval_jaxpr, *walker.opened(compiled)), *arrays, on=on)
     except Exception as error:
         message = f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else ''}"
         culprit = next((path for path in checker.kernels if not _lowers(path[-1], on)), ())
@@ -39,10 +45,14 @@ def _not_interpreted(eqn: Eqn) -> Eqn:
     return eqn.replace(params=eqn.params | {"interpret": False}) if eqn.primitive.name == "pallas_call" else eqn
 
 
-def _lowers(kernel: Eqn, on: str) -> bool:
+def _lower_kernel(kernel: Eqn, on: str) -> None:
     shapes = (jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in kernel.invars)
+    lowering.lower(lambda *args: walker.bind(_not_interpreted(kernel), args), *shapes, on=on)
+
+
+def _lowers(kernel: Eqn, on: str) -> bool:
     try:
-        lowering.lower(lambda *args: walker.bind(_not_interpreted(kernel), args), *shapes, on=on)
+        _lower_kernel(kernel, on)
     except Exception:
         return False
     return True
@@ -55,6 +65,10 @@ class _Checker(estimate.Counting):
         super().__init__(chip, worst=True)
         self.found: list[Finding] = []
         self.kernels: list[tuple[Eqn, ...]] = []
+
+    def branches(self, eqn: Eqn, which: Any) -> Any:
+        """A branch is compiled whether or not it is taken."""
+        return walker.branches(eqn, self.chip.name)
 
     def kernel(self, call: pipeline.Pipeline) -> None:
         self.kernels.append(self.path)
@@ -72,7 +86,7 @@ class _Checker(estimate.Counting):
             or name in ("core_map", "mpmd_map")
             or hidden & {"pallas_call", "core_map", "mpmd_map"}
         ):
-            message = f"What `{name}` runs was lowered, but not checked further."
+            message = f"What `{name}` runs was not checked."
             self.found.append(findings.at(self.path, "unseen", message, "Check that code separately."))
         return super().primitive(eqn, args)
 
@@ -110,7 +124,11 @@ def _blocks(call: pipeline.Pipeline) -> Iterator[Problem]:
         in_vmem = memory.space(window.mapping.block_aval) == "vmem"
         if in_vmem and len(shape) == 1 and window.sizes[0] < shape[0] and window.sizes[0] % 1024:
             yield "1d-block", f"the 1-D block of {origin} is not a whole number of registers.", "Make the array 2-D."
-        if not window.known or not call.count:
+        if (
+            not window.known
+            or not call.count
+            or any(any(getattr(x, "padding", ())) for x in window.mapping.block_shape)
+        ):
             continue
         if any(start.min() < 0 or start.max() >= max(end, 1) for start, end in zip(window.starts, shape, strict=True)):
             yield "block-index", f"the index map of {origin} leaves the array.", "Clamp the index, or shorten the grid."

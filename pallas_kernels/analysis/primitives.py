@@ -11,7 +11,7 @@ MOVES = names("""
     optimization_barrier pad pcast pvary reshape reshard rev roll scatter select_n sharding_constraint slice sort
     split squeeze stack stop_gradient tile top_k transpose unstack
 """)
-SUMS = names("cumsum reduce_sum reduce_window_sum scatter-add")
+SUMS = names("cumsum reduce_sum reduce_window_sum scatter-add scatter-sub")
 DOTS = names("conv_general_dilated dot_general ragged_dot_general")
 COLLECTIVE_SUMS = names("psum psum_invariant reduce_scatter")
 COLLECTIVES = COLLECTIVE_SUMS | names("all_gather all_gather_invariant all_to_all pmax pmin ppermute ragged_all_to_all")

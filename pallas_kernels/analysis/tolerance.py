@@ -34,10 +34,11 @@ class Noisy(NamedTuple):
     value: Any
     variance: Any = None
     bias: Any = None
+    doubtful: Any = None  # For the result of a comparison: where its operands' errors could flip it.
 
     def filled(self) -> "Noisy":
         if self.variance is not None or not _is_float(self.value):
-            return self
+            return self._replace(doubtful=None)
         return Noisy(self.value, jnp.zeros_like(self.value), jnp.zeros_like(self.value))
 
     def shared_by(self, size: int) -> "Noisy":
@@ -74,6 +75,10 @@ def _room(x: Noisy) -> jax.Array:
     return 2 * _UNIT * (_SIGMAS * jnp.sqrt(x.variance) + x.bias)
 
 
+def _within_error(a: Noisy, b: Noisy) -> jax.Array:
+    return jnp.abs(a.value - b.value) < sum(_room(x) for x in (a, b) if x.variance is not None)
+
+
 def _step(eqn: Eqn, x: Noisy, out: jax.Array) -> Noisy:
     """A rounding that the reference asks for is exact, unless its operand is close enough to a tie to cross it."""
     above, below = (walker.bind(eqn, [x.value + sign * _room(x)])[0] for sign in (1, -1))
@@ -90,9 +95,15 @@ class _Errors(walker.Walker[Noisy]):
     def primitive(self, eqn: Eqn, args: list[Noisy]) -> Sequence[Noisy]:
         name, outs = eqn.primitive.name, walker.bind(eqn, [x.value for x in args])
         exact = all(x.variance is None for x in args)
+        if name in ("ge", "gt", "le", "lt") and not exact:
+            return [Noisy(outs[0], doubtful=_within_error(args[0], args[1]))]
         # A maximum counts as exact: it is nearly always a softmax's shift, which cancels.
         if name == "reduce_max" or not any(map(_is_float, outs)) or not any(_is_float(x.value) for x in args):
             return [Noisy(out) for out in outs]
+        if name == "select_n" and args[0].doubtful is not None:
+            (out,) = self.primitive(eqn, [Noisy(args[0].value), *(x.filled() for x in args[1:])])
+            jump = jnp.where(args[0].doubtful, args[1].value - args[2].value, 0)
+            return [_noisy(outs[0], out.variance + (jump / 2 / _UNIT) ** 2, out.bias)]
         if name in MOVES | _EXACT | _STEPS and exact:
             return [Noisy(out) for out in outs]
         if name in MOVES:
@@ -119,6 +130,8 @@ class _Errors(walker.Walker[Noisy]):
         for i, x in enumerate(x.shared_by(out.size) for x in args):
             if x.variance is not None:
                 slope = _push(eqn, args, {i: jnp.ones_like(x.value)})[0]
+                if name in ("max", "min", "clamp"):  # Just beyond the kink, its error may still bring it through.
+                    slope = jnp.where(_within_error(x, Noisy(out)), 1, slope)
                 variance, bias = variance + x.variance * slope * slope, bias + x.bias * jnp.abs(slope)
         return _noisy(out, variance, bias)
 
@@ -138,6 +151,7 @@ class _Errors(walker.Walker[Noisy]):
 
     def _operand(self, x: Noisy) -> Noisy:
         """An operand as the MXU rounds it. One that is exact and fits bfloat16 loses nothing."""
+        x = x._replace(value=jnp.asarray(x.value, jnp.float32))
         rounding = (self.policy.dot_roundoff / _UNIT) ** 2 / 3 * x.value * x.value
         variance = 0 if x.variance is None else x.variance
         whole = (lax.reduce_precision(x.value, 8, 7) == x.value) & (variance == 0)

@@ -24,7 +24,7 @@ _FREE = (primitives.MOVES - {"select_n", "sort", "top_k", "transpose", "roll"}) 
 _ONE_PER_INPUT = primitives.names("""
     addupdate argmax argmin cummax cummin cumprod cumsum reduce reduce_and reduce_max reduce_min reduce_or
     reduce_prod reduce_sum reduce_window_max reduce_window_min reduce_window_sum roll scatter-add scatter-max
-    scatter-min transpose
+    scatter-min scatter-sub transpose
 """)
 
 
@@ -45,6 +45,7 @@ def _dot(eqn: Eqn, chip: Chip) -> np.ndarray:
     method, info, width = dots.method(eqn, chip.name), chip.info, chip.info.mxu_column_size
     passes = 1 if method is None else 6 if method.format[1] > 10 else method.passes
     dtypes = [x.aval.dtype for x in eqn.invars[:2]]
+    passes *= 2 ** sum(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in dtypes)
     rate = info.bf16_ops_per_second
     if all(dtype.itemsize == 1 for dtype in dtypes) and info.is_matmul_supported(*dtypes):
         rate = max(

@@ -1,7 +1,7 @@
 """One walk over a jaxpr and all that is nested in it. A subclass says what its values are."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 from jax.extend import core
@@ -81,17 +81,39 @@ def rewrite(jaxpr: Any, change: Callable[[Eqn], Eqn]) -> Any:
     return body.replace(eqns=eqns) if body is jaxpr else jaxpr.replace(jaxpr=body.replace(eqns=eqns))
 
 
-def trace(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, list[Any], Any]:
-    """The jaxpr of a call, the arrays that it takes, and the shapes that it returns. Other leaves are static."""
-    leaves, tree = jax.tree.flatten((args, kwargs))
+class Traced(NamedTuple):
+    """A call's jaxpr and the arrays that it takes.
+
+    Its outputs are the leaves of `shapes`: the result, and the arrays that the call left in its own arguments in place
+    of the original ones, by their position among the arguments' leaves. Flax's NNX updates a model that way.
+    """
+
+    jaxpr: Any
+    arrays: list[Any]
+    shapes: tuple[Any, dict[int, Any]]
+
+
+def trace(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Traced:
+    """Leaves that are not arrays are static. `fn` may be a pytree too."""
+    leaves, tree = jax.tree.flatten((fn, args, kwargs))
     arrays = {i: x for i, x in enumerate(leaves) if calls.is_array(x)}
 
     def flat(arrays: dict[int, Any]) -> Any:
-        args, kwargs = jax.tree.unflatten(tree, [arrays.get(i, x) for i, x in enumerate(leaves)])
-        return fn(*args, **kwargs)
+        fn, args, kwargs = call = jax.tree.unflatten(tree, [arrays.get(i, x) for i, x in enumerate(leaves)])
+        result = fn(*args, **kwargs)
+        after = enumerate(jax.tree.leaves(call))
+        return result, {i: x for i, x in after if calls.is_array(x) and x is not arrays.get(i)}
 
     jaxpr, shapes = jax.make_jaxpr(flat, return_shape=True)(arrays)
-    return jaxpr, list(arrays.values()), shapes
+    return Traced(jaxpr, list(arrays.values()), shapes)
+
+
+def branches(eqn: Eqn, on: str) -> Sequence[Any]:
+    """Those of a `cond` that the chip may take. A choice by platform leaves one."""
+    platform, choices = "cuda" if on == "h100" else "tpu", eqn.params.get("branches_platforms")
+    if not choices:
+        return eqn.params["branches"]
+    return [b for b, names in zip(eqn.params["branches"], choices, strict=True) if not names or platform in names][:1]
 
 
 class Walker(Generic[V]):

@@ -164,10 +164,16 @@ def topk_distillation_loss(
       teacher_log_probs: `[..., k]` log-probabilities or logits. An entry of −inf is padding, whatever its index.
     """
     shared = Shared(num_classes, where, reduction, class_axis, policy, implementation, config)
-    call = Call(topk_distillation_loss, [head("", hidden, kernel, bias, tied, soft_cap)], labels, shared)
     teacher, scale = (
         arguments.floats("teacher_log_probs", teacher_log_probs),
         arguments.inverse_temperature(temperature),
+    )
+    call = Call(
+        topk_distillation_loss,
+        [head("", hidden, kernel, bias, tied, soft_cap)],
+        labels,
+        shared,
+        1 + sum(teacher.shape[-1:]),
     )
     if teacher.shape[:-1] != call.shape or teacher.ndim <= len(call.shape) or not teacher.shape[-1]:
         raise ValueError(f"teacher_log_probs: expected shape {call.shape} and then k >= 1, got {teacher.shape}")
@@ -224,7 +230,8 @@ def _combined(
     call: Call, summary: Summary, soft: jax.Array, scale: Any, squared: bool, hard_weight: ArrayLike, return_parts: bool
 ) -> Any:
     if arguments.flag("scale_by_temperature_squared", squared) and scale is not None:
-        soft *= jnp.square(elementary.reciprocal(scale))
+        finite = jnp.where(soft == jnp.inf, 0, soft)  # The slope of inf·T² would be NaN.
+        soft = jnp.where(soft == jnp.inf, soft, finite * jnp.square(elementary.reciprocal(scale)))
     parts, losses = {"soft": soft}, soft
     if call.labels is not None:
         parts["hard"] = _cross_entropy(summary)

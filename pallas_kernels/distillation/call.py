@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels import arguments, backend, precision
+from pallas_kernels import arguments, backend, precision, tiling
 from pallas_kernels.distillation import config as configs
 from pallas_kernels.distillation import vjp
 from pallas_kernels.distillation.config import FusedLossConfig
@@ -36,11 +36,11 @@ def head(prefix: str, hidden: Any, kernel: Any, bias: Any, tied: Any, cap: Any) 
     return Head(hidden, kernel, bias), form
 
 
-def default_config(tokens: int, heads: Any, chosen: backend.Backend) -> FusedLossConfig:
-    itemsize = max(4 if x.dtype == jnp.float16 else x.dtype.itemsize for head in heads for x in head[:2])
+def default_config(tokens: int, heads: Any, picks: int, chosen: backend.Backend, trained: int = 1) -> FusedLossConfig:
+    itemsize = tiling.loaded_itemsize(*(x for head in heads for x in head[:2]))
     if chosen.implementation == "xla":
         return FusedLossConfig(1024, 128, 1024, 1024, 128, 128)  # It uses only `backward_tokens`.
-    return configs.default(tokens, [head.hidden.shape[-1] for head in heads], itemsize, chosen.chip)
+    return configs.default(tokens, [head.hidden.shape[-1] for head in heads], itemsize, picks, trained, chosen.chip)
 
 
 class Shared(NamedTuple):
@@ -58,7 +58,7 @@ class Shared(NamedTuple):
 class Call:
     """A checked call. `where` ends up False at ignored labels too."""
 
-    def __init__(self, op: Any, heads: list[tuple[Head, Form]], labels: Any, shared: Shared) -> None:
+    def __init__(self, op: Any, heads: list[tuple[Head, Form]], labels: Any, shared: Shared, picks: int = 1) -> None:
         self.heads, forms = zip(*heads, strict=True)
         self.shape = self.heads[0].hidden.shape[:-1]
         if self.heads[-1].hidden.shape[:-1] != self.shape:
@@ -85,10 +85,11 @@ class Call:
             self.where = kept if self.where is None else kept & self.where
         policy = precision.resolve(op, shared.policy, *(x.dtype for head in self.heads for x in head[:2]))
         chosen, tokens = backend.resolve(shared.implementation), max(math.prod(self.shape), 1)
-        config = arguments.config(shared.config, FusedLossConfig) or default_config(tokens, self.heads, chosen)
-        self.plan = Plan(
-            policy, chosen, config.fitted(tokens, own_classes), forms, own_classes, class_axis=self.class_axis
+        given = arguments.config(shared.config, FusedLossConfig)
+        frozen, joint = (
+            (given or default_config(tokens, self.heads, picks, chosen, n)).fitted(tokens, own_classes) for n in (1, 2)
         )
+        self.plan = Plan(policy, chosen, frozen, joint, forms, own_classes, class_axis=self.class_axis)
 
     def _split_classes(self, widths: list[int], shards: int) -> int:
         """The padding differs between devices, so a bias of −inf masks it."""

@@ -1,7 +1,8 @@
 """Tile sizes of the fused losses."""
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 
 from pallas_kernels import tiling
 from pallas_kernels.chips import Chip
@@ -41,17 +42,33 @@ class FusedLossConfig:
         return FusedLossConfig(*forward, *backward, width)
 
 
-def default(tokens: int, sizes: Sequence[int], itemsize: int, chip: Chip) -> FusedLossConfig:
-    """For hidden `sizes` whose widest array has `itemsize`. The backward pass is sized for training all of them.
+def default(tokens: int, sizes: Sequence[int], itemsize: int, picks: int, trained: int, chip: Chip) -> FusedLossConfig:
+    """The largest blocks that fit, for hidden `sizes`, arrays of `itemsize`, and `picks` chosen classes per token.
 
-    Forward tiles are wide, because the work on each token's running sums is paid once per tile.
+    Forward tiles are wide, because the work on each token's running sums is paid once per tile. The backward pass has
+    room for the gradients of the first `trained` heads.
     """
-    width = sum(tiling.round_up(size, LANES) for size in sizes)
-    room, mxu = chip.vmem_budget - 6 * MIB, chip.info.mxu_column_size
-    rows = min(tiling.floor_power_of_two(room * 2 // 5 // (2 * itemsize * width + 4096)), 2048)
-    rows = min(rows, tiling.round_up(-(-tokens // chip.info.num_cores), 16))
-    columns = min(room * 3 // 5 // ((2 * itemsize + (itemsize > 2) * 4) * width + 8192), 2048)
-    tile = next((size for size in (512, 256) if size * width * (3 * itemsize + 12) < room * 3 // 5), 128)
-    backward = min((room - tile * width * (3 * itemsize + 12)) // (width * (4 * itemsize + 4)), 4096)
-    columns, backward = (size // mxu * mxu or LANES for size in (columns, backward))
-    return FusedLossConfig(rows, columns, min(rows, 256), tile, backward, min(512, tiling.floor_power_of_two(backward)))
+    sizes, room = [tiling.round_up(size, LANES) for size in sizes], chip.vmem_budget - 2 * MIB
+    width, per_token = sum(sizes), 16 * (LANES + tiling.round_up(picks, LANES))
+    cast = 4 * max(sizes) * (itemsize > 2)  # Per row or column, for the pieces of an operand that is not bfloat16.
+
+    def forward_bytes(rows: int, columns: int) -> int:
+        height = min(rows, 256)
+        blocks = (rows + columns) * 2 * itemsize * width + rows * per_token
+        return blocks + height * (32 * columns + per_token) + (height + columns) * cast
+
+    def backward_bytes(rows: int, columns: int) -> int:
+        tile = min(columns, rows, 512)
+        for_rows = 2 * itemsize * width + sum(sizes[:trained]) * (itemsize + 12) + 2 * per_token + 48 * tile + cast
+        for_columns = 2 * itemsize * width + sum(sizes[:trained]) * 12
+        return rows * for_rows + columns * for_columns + max(tile, LANES) * (12 * max(sizes[:trained]) + cast)
+
+    def largest(needs: Callable[[int, int], int], heights: Sequence[int], widths: Sequence[int]) -> tuple[int, int]:
+        fitting = (x for x in itertools.product(heights, widths) if needs(*x) <= room)
+        return max(fitting, key=lambda x: (x[0] * x[1], x[0]), default=(heights[-1], LANES))
+
+    share = tiling.round_up(-(-tokens // chip.info.num_cores), 16)
+    heights = [min(rows, share) for rows in (2048, 1024, 512, 256, 128, 64)]
+    rows, columns = largest(forward_bytes, heights, (2048, 1536, 1024, 512, 256, 128))
+    tile, backward = largest(backward_bytes, (512, 256, 128, 64, 32), (4096, 3072, 2048, 1536, 1024, 512, 256, 128))
+    return FusedLossConfig(rows, columns, min(rows, 256), tile, backward, max(min(backward, tile), LANES))

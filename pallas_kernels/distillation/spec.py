@@ -58,6 +58,9 @@ def _spec(op: Op[..., Any], prefixes: tuple[str, ...], **fields: Any) -> KernelS
     def tokens(inputs: Keywords) -> int:
         return math.prod(heads(inputs)[0].hidden.shape[:-1])
 
+    def picks(inputs: Keywords) -> int:
+        return 1 + (inputs["teacher_indices"].shape[-1] if "teacher_indices" in inputs else 0)
+
     def minimum(inputs: Keywords, backward: bool) -> Work:
         """Every projection once; for training, the student's two gradients as well."""
         sizes, once = [head.kernel.size for head in heads(inputs)], nbytes(heads(inputs))
@@ -78,7 +81,7 @@ def _spec(op: Op[..., Any], prefixes: tuple[str, ...], **fields: Any) -> KernelS
         small_config=FusedLossConfig(
             tokens=32, classes=256, compute_tokens=16, backward_tokens=16, backward_classes=256, compute_classes=128
         ),
-        config=lambda inputs: call.default_config(tokens(inputs), heads(inputs), backend.resolve("tpu")),
+        config=lambda inputs: call.default_config(tokens(inputs), heads(inputs), picks(inputs), backend.resolve("tpu")),
         minimum=minimum,
         controls=(Control("logits rounded to bf16", rounded_logits),),
         is_loss=True,

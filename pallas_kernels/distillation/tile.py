@@ -47,6 +47,8 @@ class Logits(NamedTuple):
     values: jax.Array
     tanh: Any  # Of the soft cap's argument.
     weights: jax.Array
+    first: Any
+    low: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Plan:
     policy: PrecisionPolicy
     backend: Backend
     config: FusedLossConfig
+    joint_config: FusedLossConfig  # For a backward pass that trains the teacher too.
     forms: tuple[Form, ...]
     classes: int
     beta: float = 0.0
@@ -67,28 +70,28 @@ class Plan:
     def project(self, form: Form, head: Head, first: Any, low: Any) -> Logits:
         """The tile that begins at class `first`. On an edge, classes before `low` or past the last are masked."""
 
-        def valid(shape: tuple[int, ...], axis: int) -> jax.Array:
-            index = lax.broadcasted_iota(jnp.int32, shape, axis)
-            return (index >= low - first) & (index < self.classes - first)
-
-        weights, tanh = head.kernel, None
-        if low is not None:
-            weights = jnp.where(valid(weights.shape, form.axis), weights.astype(jnp.float32), 0).astype(weights.dtype)
-        z = mxu.dot(head.hidden, weights, self.policy, mxu.NT if form.tied else mxu.NN)
-        if head.bias is not None:
-            z += head.bias if low is None else jnp.where(valid(head.bias.shape, 1), head.bias, 0)
+        z, tanh = mxu.dot(head.hidden, head.kernel, self.policy, mxu.NT if form.tied else mxu.NN), None
+        z = z if head.bias is None else z + head.bias
+        z = z if low is None else jnp.where(self._valid(z.shape, 1, first, low), z, -jnp.inf)
         if form.cap is not None:
-            z, tanh = elementary.soft_cap(z, form.cap, self.backend.chip)
-            z = z if head.bias is None else jnp.where(head.bias == -jnp.inf, -jnp.inf, z)  # The cap must not unmask it.
-        return Logits(z if low is None else jnp.where(valid(z.shape, 1), z, -jnp.inf), tanh, weights)
+            capped, tanh = elementary.soft_cap(z, form.cap, self.backend.chip)
+            z = capped if head.bias is None and low is None else jnp.where(z == -jnp.inf, z, capped)
+        return Logits(z, tanh, head.kernel, first, low)
+
+    def _valid(self, shape: tuple[int, ...], axis: int, first: Any, low: Any) -> jax.Array:
+        index = lax.broadcasted_iota(jnp.int32, shape, axis)
+        return (index >= low - first) & (index < self.classes - first)
 
     def unproject(self, form: Form, hidden: Any, logits: Logits, dz: jax.Array, wanted: Head) -> Head:
         """A tile's share of the wanted gradients, in float32."""
-        dz = dz if logits.tanh is None else dz * (1 - logits.tanh * logits.tanh)
+        dz, weights = dz if logits.tanh is None else dz * (1 - logits.tanh * logits.tanh), logits.weights
+        if wanted.hidden and logits.low is not None:
+            valid = self._valid(weights.shape, form.axis, logits.first, logits.low)
+            weights = jnp.where(valid, weights.astype(jnp.float32), 0).astype(weights.dtype)
         operand = dz.astype(jnp.bfloat16) if self.policy.dot == "bf16" else dz
         a, b = (operand, hidden) if form.tied else (hidden, operand)
         return Head(
-            mxu.dot(operand, logits.weights, self.policy, mxu.NN if form.tied else mxu.NT) if wanted.hidden else None,
+            mxu.dot(operand, weights, self.policy, mxu.NN if form.tied else mxu.NT) if wanted.hidden else None,
             mxu.dot(a.T, b, self.policy) if wanted.kernel else None,
             dz.sum(0, keepdims=True) if wanted.bias else None,
         )

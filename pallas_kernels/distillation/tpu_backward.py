@@ -18,6 +18,7 @@ from pallas_kernels.distillation import tile, tpu_forward
 from pallas_kernels.distillation.tile import Head, Logits, Plan
 from pallas_kernels.launch import launch
 from pallas_kernels.softmax import Row
+from pallas_kernels.tiling import LANES
 
 
 class _Grid(NamedTuple):
@@ -82,7 +83,7 @@ def _kernel(
             if any(wanted[n]):
                 shares = plan.unproject(form, heads[n].hidden[...], logits[n], gradients[n], wanted[n])
                 places = (
-                    (scratch[n].hidden, ...),
+                    (scratch[n].hidden, (slice(None), slice(heads[n].hidden.shape[1]))),
                     (scratch[n].kernel, form.pair(columns)),
                     (outs[n].bias, (slice(None), columns)),
                 )
@@ -126,8 +127,8 @@ def gradients(
     outs, out_specs, scratch = [], [], []
     for form, head, spec, on, own in zip(plan.forms, heads, specs, wanted, dtypes, strict=True):
         size = head.hidden.shape[1]
-        tile_sum = pltpu.VMEM((height, size), jnp.float32)
-        total = jax.ShapeDtypeStruct((cores, grid.tiles, height, size), jnp.float32)
+        tile_sum = pltpu.VMEM((height, tiling.round_up(size, LANES)), jnp.float32)  # A copy wants whole registers.
+        total = jax.ShapeDtypeStruct((cores, grid.tiles, *tile_sum.shape), jnp.float32)
         layer = (
             None if dtype is None else jax.ShapeDtypeStruct(x.shape, dtype)
             for x, dtype in zip(head[1:], own[1:], strict=True)
@@ -165,5 +166,8 @@ def gradients(
         scratch=scratch,
         cost=tpu_forward.cost(plan, heads, 3),
     )
-    results = [x if x.hidden is None else x._replace(hidden=x.hidden.sum(0).reshape(tokens, -1)) for x in results]
+    results = [
+        x if x.hidden is None else x._replace(hidden=x.hidden.sum(0).reshape(tokens, -1)[:, : head.hidden.shape[1]])
+        for x, head in zip(results, heads, strict=True)
+    ]
     return results, d_scale.sum() if scale else None

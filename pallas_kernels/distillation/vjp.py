@@ -1,5 +1,6 @@
 """The differentiable summary of the logits from which every fused loss is built."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -106,10 +107,10 @@ def _forward(plan: Plan, *primals: Any) -> tuple[Summary, Any]:
 def _backward(plan: Plan, saved: Any, cotangent: Summary) -> tuple[Any, ...]:
     heads, indices, row, marks = saved
     dtypes, scale_dtype, _ = wanted.dtypes(marks)
-    g = _padded(
-        plan, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x, cotangent)
-    )
-    row = dict(row)
+    if jax.tree.leaves(dtypes[1:]):
+        plan = dataclasses.replace(plan, config=plan.joint_config)
+    g = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x, cotangent)
+    row = {name: x[: len(heads[0].hidden)] for name, x in row.items()}
     if len(heads) == 2:
         row |= softmax.weights(row, g.divergence, plan.beta)
     if len(heads) == 1 or not isinstance(cotangent.log_sum, SymbolicZero):
@@ -117,9 +118,9 @@ def _backward(plan: Plan, saved: Any, cotangent: Summary) -> tuple[Any, ...]:
     row |= {
         name: x for name, x in (("untempered_weight", g.untempered_log_sum), ("total_weight", g.total)) if x is not None
     }
-    picks = None if indices is None else (_padded(plan, indices), g.picked)
+    picks = None if indices is None else (indices, g.picked)
     module = xla if plan.backend.implementation == "xla" else tpu_backward
-    operands = varying.together((_operands(plan, heads), row, picks))
+    operands = varying.together((_operands(plan, heads), *_padded(plan, (row, picks))))
     results, d_scale = module.gradients(plan, *operands, dtypes, scale_dtype is not None)
     results = [x if x.hidden is None else x._replace(hidden=x.hidden[: len(heads[0].hidden)]) for x in results]
     return *wanted.settle(marks[:2], (tuple(results), d_scale)), None

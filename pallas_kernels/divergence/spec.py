@@ -48,10 +48,7 @@ def _controls(op: Op[..., jax.Array], teacher: str) -> tuple[Control, ...]:
         *([Control("unpinned f32 reference", _unpinned_reference, emulate="h100")] if op is api.kl_div else []),
         Control("forced to bf16", lambda **inputs: op(**inputs | {"policy": BF16})),
         Control("wrong output dtype", lambda **inputs: op(**inputs).astype(jnp.bfloat16), fails="dtype"),
-        Control(
-            "no target gradient",
-            lambda **inputs: op(**inputs | {teacher: lax.stop_gradient(inputs[teacher])}),
-        ),
+        Control("no target gradient", lambda **inputs: op(**inputs | {teacher: lax.stop_gradient(inputs[teacher])})),
     )
 
 

@@ -35,14 +35,7 @@ def run(program: Program, inputs: Sequence[jax.Array], row: Row, block: Block, b
     return call(program, row) if program.one_pass or width == classes else pass_by_pass(program, row, call)
 
 
-def _call(
-    program: Program,
-    inputs: Sequence[jax.Array],
-    row: Row,
-    *,
-    block: Block,
-    backend: Backend,
-) -> Out:
+def _call(program: Program, inputs: Sequence[jax.Array], row: Row, *, block: Block, backend: Backend) -> Out:
     """Every block is independent. The totals of a row's blocks are combined outside the kernel."""
     (rows, classes), (height, width) = inputs[0].shape, block
     grid = pl.cdiv(rows, height), pl.cdiv(classes, width)

@@ -16,6 +16,8 @@ from pallas_kernels.flash.tile import Operands, Plan
 from pallas_kernels.precision import BF16, PrecisionPolicy, declares
 from pallas_kernels.tiling import LANES
 
+IN_TWO_TERMS: Any = object()  # As `return_residual`, for the ring: keeps the largest score apart from the rest.
+
 
 @declares(BF16)
 def attention(
@@ -82,7 +84,7 @@ def attention(
         checks.segments(segment_ids, batch, queries, keys),
     )
     if isinstance(scale, jax.core.Tracer):
-        q, scale = q.astype(jnp.float32) * arguments.shaped("scale", scale, ()).astype(jnp.float32), 1.0
+        q, scale = scaled(q, scale, positions[1][0]), 1.0
     scale = size**-0.5 if scale is None else arguments.number("scale", scale)
     cap = None if logits_soft_cap is None else arguments.number("logits_soft_cap", logits_soft_cap, positive=True)
     static = (
@@ -93,9 +95,19 @@ def attention(
         cap,
         window,
     )
-    out, residual = _apply(static, q, k, v, bias, sinks, mask, positions)
-    out, residual = (x[(0,) * (4 - jnp.ndim(query))] for x in (out, residual))
-    return (out, residual) if arguments.flag("return_residual", return_residual) else out
+    out, top, log_total = (
+        x[(0,) * (4 - jnp.ndim(query))] for x in _apply(static, q, k, v, bias, sinks, mask, positions)
+    )
+    if return_residual is IN_TWO_TERMS:
+        return out, top, log_total
+    return (out, top + log_total) if arguments.flag("return_residual", return_residual) else out
+
+
+def scaled(query: jax.Array, scale: jax.Array, lengths: Any) -> jax.Array:
+    """The query times a traced scale. Padding is blanked first, or a NaN in it would reach the scale's gradient."""
+    if lengths is not None:
+        query = jnp.where((jnp.arange(query.shape[1]) < lengths[:, None])[..., None, None], query, 0)
+    return query.astype(jnp.float32) * arguments.shaped("scale", scale, ()).astype(jnp.float32)
 
 
 def default_config(q: Any, k: Any, v: Any, dense: bool, window: tuple[Any, Any], chip: Any) -> AttentionConfig:
@@ -109,13 +121,14 @@ def _apply(
     policy, chosen, config, scale, cap, window = static
     (batch, queries, heads, _), group = q.shape, q.shape[2] // k.shape[2]
     if not batch * queries:
-        return jnp.zeros_like(q, policy.output_dtype, (*q.shape[:3], v.shape[3])), jnp.zeros_like(
-            q, jnp.float32, q.shape[:3]
-        )
+        return jnp.zeros_like(q, policy.output_dtype, (*q.shape[:3], v.shape[3])), *[
+            jnp.zeros_like(q, jnp.float32, q.shape[:3])
+        ] * 2
     seen = masks.intervals(queries, k.shape[1], window, *positions)
     sinks = None if sinks is None else jnp.broadcast_to(sinks.astype(jnp.float32)[:, None], (heads, queries))
     # When decoding, the heads that share a key become extra queries, so that they fill the lanes together.
     folded = group > 1 and queries * group <= LANES and all(x is None or x.shape[1:3] == (1, 1) for x in (bias, mask))
+    folded &= positions[1][0] is None  # Padding is only blanked at the end of the queries.
     if folded:
         q = q.swapaxes(1, 2).reshape(batch, -1, group * queries, q.shape[3]).swapaxes(1, 2)
         seen = jax.tree.map(lambda x: jnp.tile(x, (1, group)), seen._replace(key_ids=None))._replace(
@@ -137,8 +150,8 @@ def _apply(
         bias is not None,
     )
     q, k, v = (x.reshape(*x.shape[:2], -1) if plan.merged else x.swapaxes(1, 2) for x in (q, k, v))
-    out, residual = vjp.attend(plan, Operands(q, k, v, bias, sinks, mask, seen))
+    out, *terms = vjp.attend(plan, Operands(q, k, v, bias, sinks, mask, seen))
     out = out.reshape(*out.shape[:2], plan.heads[0], -1) if plan.merged else out.swapaxes(1, 2)
     if folded:
         out = out.swapaxes(1, 2).reshape(batch, heads, queries, -1).swapaxes(1, 2)
-    return out.astype(policy.output_dtype), residual.reshape(batch, heads, queries).swapaxes(1, 2)
+    return out.astype(policy.output_dtype), *(x.reshape(batch, heads, queries).swapaxes(1, 2) for x in terms)

@@ -14,7 +14,7 @@ from pallas_kernels.flash import masks
 from pallas_kernels.flash.tile import Operands, Plan
 from pallas_kernels.launch import each, part
 
-MOST_TILES = 2**15  # Of queries, over all examples that have masks of their own. The tables must fit in SMEM.
+MOST_TILES = 2**14  # Of queries, over all examples that have masks of their own. The tables must fit in SMEM.
 
 
 class Place(NamedTuple):

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-import numpy as np
+import jax.numpy as jnp
 
 from pallas_kernels import tiling
 from pallas_kernels.chips import Chip
@@ -53,9 +53,10 @@ def _halved(tile: int, size: int) -> int:
 def default(rows: int, x: Any, kernel: Any, policy: PrecisionPolicy, chip: Chip) -> GroupedConfig:
     """`x` and `kernel` give shapes and dtypes. Neither `k` nor `compute_m` depends on the rows or the groups."""
     count, depth, width = (max(size, 1) for size in kernel.shape)
-    x_bytes, out_bytes = x.dtype.itemsize, max(np.dtype(policy.output_dtype).itemsize, x.dtype.itemsize)
+    x_bytes, kernel_bytes = tiling.loaded_itemsize(x), tiling.loaded_itemsize(kernel)
+    out_bytes = max(2 if policy.output_dtype == jnp.bfloat16 else 4, x_bytes)
     # Weights that are cast or split in the kernel need room for the pieces too.
-    weight_bytes = max(kernel.dtype.itemsize, 2) if policy.dot == "bf16" else 6
+    weight_bytes = max(kernel_bytes, 2) if policy.dot == "bf16" else 6
     k, n = _product(depth, width, x_bytes, weight_bytes, chip)
     dx_n, dx_k = _product(width, depth, out_bytes, weight_bytes, chip)
     row_bytes = 2 * max(k + n, dx_n + dx_k) * out_bytes + 4 * max(n * (k < depth), dx_k * (dx_n < width))
@@ -64,7 +65,7 @@ def default(rows: int, x: Any, kernel: Any, policy: PrecisionPolicy, chip: Chip)
         1024,
         tiling.floor_power_of_two(max(rows // 4, 128)),
     )
-    accumulator = chip.vmem_budget // (16 + 2 * kernel.dtype.itemsize)
+    accumulator = chip.vmem_budget // 24  # With its share, and two output buffers that may be float32.
     dkernel_k = tiling.even_tile(depth, 2048)
     dkernel_n = tiling.even_tile(width, min(accumulator // dkernel_k, 4096))
     if chip.info.num_cores == 2:  # Cores share out tiles of rows, or groups; if there is only one, columns.

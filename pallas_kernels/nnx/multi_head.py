@@ -29,6 +29,7 @@ def attention_fn(
     precision: Any = None,
     module: Any = None,
     is_causal: bool = False,
+    causal: bool = False,
     qk_attn_weights_einsum: Any = None,
     attn_weights_value_einsum: Any = None,
     **options: Any,
@@ -36,7 +37,8 @@ def attention_fn(
     """An `attention_fn` for `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
 
     It computes in the dtype that Flax hands it. Bind keywords of `pk.attention`, or the axes of `sharding.attention`,
-    with `functools.partial`. The attention weights never exist, so whatever needs them is refused.
+    with `functools.partial`. To bind causality use `causal=True`: NNX passes its own `is_causal` on every call, which
+    replaces a bound one. The attention weights never exist, so whatever needs them is refused.
     """
     for name, given, fix in (
         ("dropout_rate", dropout_rate > 0 and not deterministic, "set it to 0, or pass deterministic=True"),
@@ -58,10 +60,11 @@ def attention_fn(
             x = jnp.broadcast_to(x, batch + x.shape[-3:])
         return x if x.ndim == 4 else x.reshape(-1, *x.shape[-3:])
 
-    if is_causal and query.shape[-3] != key.shape[-3]:
+    is_causal = is_causal or causal
+    if is_causal and query.shape[-3] != key.shape[-3] and "q_offset" not in options:
         # A decoding step's mask already ends at its position. Otherwise Flax aligns the first query and key.
         is_causal = query.shape[-3] > 1 or mask is None
-        options = {"q_offset": 0} | options if is_causal else options
+        options |= {"q_offset": 0} if is_causal else {}
     arrays = jax.tree.map(
         flat, (*(x.astype(dtype) for x in (query, key, value)), bias, None if mask is None else mask != 0)
     )

@@ -38,6 +38,15 @@ def _summed(
     return lax.psum(out, tuple(jax.tree.leaves(axes))).astype(policy.output_dtype)
 
 
+def _local_grouped(x: jax.Array, kernel: Any, group_sizes: jax.Array, axes: Any, **options: Any) -> jax.Array:
+    first = lax.axis_index(axes[1]) * len(jax.tree.leaves(kernel)[0]) if axes[1] else None
+    return _summed(api.grouped_dense, x, kernel, group_sizes.ravel(), axes=axes, group_offset=first, **options)
+
+
+def _local_matmul(a: jax.Array, b: Any, **options: Any) -> jax.Array:
+    return _summed(api.matmul, a, b, **options)
+
+
 def grouped_dense(
     x: Any,
     kernel: Any,
@@ -63,18 +72,6 @@ def grouped_dense(
     if group_sizes.shape != expected:
         raise ValueError(f"group_sizes: expected shape {expected}, got {group_sizes.shape}")
 
-    def local(x: jax.Array, kernel: Any, group_sizes: jax.Array, **options: Any) -> jax.Array:
-        first = lax.axis_index(expert_axis) * len(jax.tree.leaves(kernel)[0]) if expert_axis else None
-        return _summed(
-            api.grouped_dense,
-            x,
-            kernel,
-            group_sizes.ravel(),
-            axes=(contraction_axis, expert_axis),
-            group_offset=first,
-            **options,
-        )
-
     specs = {
         "x": jax.P(row_axis, contraction_axis),
         "kernel": _weights_spec(kernel, expert_axis, contraction_axis, column_axis),
@@ -82,7 +79,8 @@ def grouped_dense(
         "bias": jax.P(expert_axis, column_axis),
     }
     given = {"x": x, "kernel": kernel, "group_sizes": group_sizes, "bias": bias, **options}
-    return mapping.run(local, mesh, given, specs, jax.P(row_axis, column_axis))
+    given["axes"] = contraction_axis, expert_axis
+    return mapping.run(_local_grouped, mesh, given, specs, jax.P(row_axis, column_axis))
 
 
 def matmul(
@@ -109,7 +107,5 @@ def matmul(
         "bias": jax.P(column_axis),
     }
 
-    def local(a: jax.Array, b: Any, **options: Any) -> jax.Array:
-        return _summed(api.matmul, a, b, axes=(contraction_axis, None), **options)
-
-    return mapping.run(local, mesh, {"a": a, "b": b, "bias": bias, **options}, specs, jax.P(*rows, column_axis))
+    given = {"a": a, "b": b, "bias": bias, "axes": (contraction_axis, None), **options}
+    return mapping.run(_local_matmul, mesh, given, specs, jax.P(*rows, column_axis))

@@ -1,6 +1,5 @@
 """Attention split by batch, by heads, and by sequence."""
 
-import functools
 from typing import Any
 
 import jax
@@ -50,5 +49,6 @@ def attention(
         for name in filter(lambda name: given.get(name) is not None, names):
             given[name] = jax.tree.map(jax.numpy.asarray, given[name], is_leaf=lambda x: isinstance(x, list))
             specs[name] = jax.tree.map(lambda x, axes=axes: trailing(x, *axes), given[name])
-    local: Any = functools.partial(ring.attention, sequence_axis) if sequence_axis else api.attention
-    return mapping.run(local, mesh, given, specs, by_query)
+    if sequence_axis:
+        return mapping.run(ring.attention, mesh, given | {"axis": sequence_axis}, specs, by_query)
+    return mapping.run(api.attention, mesh, given, specs, by_query)

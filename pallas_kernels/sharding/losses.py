@@ -49,7 +49,7 @@ def _sharded(op: Callable[..., Any]) -> Callable[..., Any]:
         rows = rows[: first.ndim - 1]
         specs = {name: _spec(name, given, rows, class_axis) for name in given}
         losses = mapping.run(op, mesh, given | {"class_axis": class_axis}, specs, jax.P(*rows))
-        where = given.get("where")
+        where: Any = None if given.get("where") is None else jnp.asarray(given["where"])
         if given.get("labels") is not None:
             where = (jnp.asarray(given["labels"], jnp.int32) != IGNORED_LABEL) & (True if where is None else where)
         return jax.tree.map(lambda x: reduce_rows(x, where, reduction), losses)

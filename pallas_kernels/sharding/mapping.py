@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
-from pallas_kernels import calls
+from pallas_kernels import arguments, calls
 
 Axis = str | tuple[str, ...] | None
 AnyMesh = Mesh | AbstractMesh | None
@@ -48,16 +48,23 @@ def _placed(mesh: Any, name: str, x: Any, spec: Any) -> Any:
 def run(
     local: Callable[..., Any], mesh: Mesh | AbstractMesh, given: dict[str, Any], specs: dict[str, Any], out_specs: Any
 ) -> Any:
-    """`local(**given)` on each device. An array without a spec is replicated."""
-    call, arrays = calls.bind(
-        local, {name: jnp.asarray(x) if isinstance(x, list) and name in specs else x for name, x in given.items()}
-    )
-    in_specs = {name: jax.tree.broadcast(specs.get(name, jax.P()), x) for name, x in arrays.items()}
+    """`local(**given)` on each device. An array without a spec is replicated. Equal calls share a compilation."""
 
-    def mapped(arrays: dict[str, Any]) -> Any:
-        placed = {
-            name: jax.tree.map(functools.partial(_placed, mesh, name), x, in_specs[name]) for name, x in arrays.items()
-        }
-        return jax.shard_map(call, mesh=mesh, in_specs=(in_specs,), out_specs=out_specs)(placed)
+    def usual(name: str, x: Any) -> Any:
+        if isinstance(x, np.generic):
+            return x.item()
+        if isinstance(x, list) and name not in specs:
+            return tuple(x)
+        return arguments.array(name, x) if isinstance(x, list | np.ndarray) else x
 
-    return jax.jit(mapped)(arrays)  # Outside `jit`, `shard_map` would run one operation at a time.
+    call, arrays = calls.bind(local, {name: usual(name, x) for name, x in given.items()})
+    return _mapped(call, mesh, tuple((name, specs.get(name, jax.P())) for name in arrays), out_specs, arrays)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))  # Outside `jit`, `shard_map` runs one operation at a time.
+def _mapped(call: calls.Call, mesh: Any, specs: Any, out_specs: Any, arrays: dict[str, Any]) -> Any:
+    in_specs = {name: jax.tree.broadcast(spec, arrays[name]) for name, spec in specs}
+    placed = {
+        name: jax.tree.map(functools.partial(_placed, mesh, name), x, in_specs[name]) for name, x in arrays.items()
+    }
+    return jax.shard_map(call, mesh=mesh, in_specs=(in_specs,), out_specs=out_specs)(placed)

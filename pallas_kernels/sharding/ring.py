@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels import arguments, calls, elementary, precision, varying, wanted
+from pallas_kernels import arguments, backend, calls, elementary, precision, varying, wanted
 from pallas_kernels.flash import api, checks
 from pallas_kernels.sharding.mapping import Axis
 
@@ -67,28 +67,34 @@ class _Ring(NamedTuple):
         return lax.fori_loop(0, lax.axis_size(self.axis), one, start)[1:]
 
 
-def _share(part: jax.Array, whole: jax.Array) -> jax.Array:
-    return jnp.where(part == -jnp.inf, 0, jnp.exp(jnp.where(part == -jnp.inf, 0, part - whole)))
+class _Partial(NamedTuple):
+    """Attention over some keys. The log-sum-exp is `top + log_total`; a huge bias would swamp the second term."""
 
+    out: Any
+    top: Any
+    log_total: Any
 
-def _merged(out: jax.Array, log_sum: jax.Array, other: Any, other_log_sum: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Attention over two sets of keys, from that over each."""
-    top = lax.stop_gradient(jnp.maximum(log_sum, other_log_sum))
-    a, b = _share(log_sum, top), _share(other_log_sum, top)
-    total = jnp.where(top == -jnp.inf, 1, a + b)
-    return (a[..., None] * out + b[..., None] * other) * elementary.reciprocal(total)[..., None], top + jnp.log(total)
+    def share(self, top: jax.Array, log_total: Any = 0) -> jax.Array:
+        """The mass of these keys, relative to that with the given terms."""
+        empty = self.top == -jnp.inf
+        return jnp.where(empty, 0, jnp.exp(jnp.where(empty, 0, self.top - top) + (self.log_total - log_total)))
+
+    def merged(self, other: "_Partial") -> "_Partial":
+        top = lax.stop_gradient(jnp.maximum(self.top, other.top))
+        a, b = self.share(top), other.share(top)
+        total = jnp.where(top == -jnp.inf, 1, a + b)
+        out = (a[..., None] * self.out + b[..., None] * other.out) * elementary.reciprocal(total)[..., None]
+        return _Partial(out, top, elementary.log(total, backend.resolve("auto").chip))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(ring: _Ring, shards: _Shards) -> tuple[jax.Array, jax.Array]:
-    def body(step: jax.Array, keys: Any, so_far: Any, _: None) -> Any:
-        out, log_sum = ring.attend(
-            shards, step, shards.query, keys[0], keys[1], ring.cut(shards.bias, shards, step), keys[2]
-        )
-        return _merged(so_far[0], so_far[1], out, log_sum), None
+def _attend(ring: _Ring, shards: _Shards) -> _Partial:
+    def body(step: jax.Array, keys: Any, so_far: _Partial, _: None) -> Any:
+        new = ring.attend(shards, step, shards.query, keys[0], keys[1], ring.cut(shards.bias, shards, step), keys[2])
+        return so_far.merged(_Partial._make(new)), None
 
-    rows = shards.query.shape[:3]
-    start = jnp.zeros((*rows, shards.value.shape[3]), jnp.float32), jnp.full(rows, -jnp.inf, jnp.float32)
+    zeros = jnp.zeros(shards.query.shape[:3], jnp.float32)
+    start = _Partial(jnp.zeros((*zeros.shape, shards.value.shape[3]), jnp.float32), zeros - jnp.inf, zeros)
     return ring.around(shards, body, start, None)[0]
 
 
@@ -99,11 +105,8 @@ def _forward(ring: _Ring, primals: _Shards) -> Any:
 
 
 def _backward(ring: _Ring, saved: Any, cotangents: Any) -> tuple[_Shards]:
-    shards, (out, log_sum), marks = varying.together(saved[0]), saved[1], saved[2]
-    zero = jax.custom_derivatives.SymbolicZero
-    d_out, d_log_sum = (
-        jnp.zeros_like(x) if isinstance(g, zero) else g for g, x in zip(cotangents, (out, log_sum), strict=True)
-    )
+    shards, whole, marks = varying.together(saved[0]), saved[1], saved[2]
+    d_out, _, d_log_sum = wanted.filled(cotangents, whole)
     wide = functools.partial(jax.tree.map, lambda x: x.astype(jnp.float32))
     trained_bias = wanted.dtypes(marks).bias is not None
 
@@ -113,9 +116,10 @@ def _backward(ring: _Ring, saved: Any, cotangents: Any) -> tuple[_Shards]:
         def attend(query: Any, key: Any, value: Any, moved_bias: Any) -> Any:
             return ring.attend(shards, step, query, key, value, moved_bias if trained_bias else bias, keys[2])
 
-        (part, part_log_sum), pull = jax.vjp(attend, *wide((shards.query, *keys[:2], bias if trained_bias else None)))
-        share = _share(part_log_sum, log_sum)
-        dq, dk, dv, d_bias = pull((share[..., None] * d_out, share * (d_log_sum + (d_out * (part - out)).sum(-1))))
+        part, pull = jax.vjp(attend, *wide((shards.query, *keys[:2], bias if trained_bias else None)))
+        share = _Partial._make(part).share(whole.top, whole.log_total)
+        d_log_total = share * (d_log_sum + (d_out * (part[0] - whole.out)).sum(-1))
+        dq, dk, dv, d_bias = pull((share[..., None] * d_out, jnp.zeros_like(share), d_log_total))
         if trained_bias:
             first = 0 if bias.shape[-1] == 1 else ring.first_key(shards, step)
             d_bias = lax.dynamic_update_slice_in_dim(
@@ -150,12 +154,18 @@ def attention(
         if x is not None and x.shape[-1:] not in ((1,), (count * key.shape[1],)):
             raise ValueError(f"{name}: expected a last axis of 1 or {count * key.shape[1]} keys, got shape {x.shape}")
     if isinstance(options.get("scale"), jax.Array):
-        query, options["scale"] = query.astype(jnp.float32) * options["scale"], 1.0
+        lengths = options.get("query_seq_lengths")
+        lengths = None if lengths is None else lengths.astype(jnp.int32) - lax.axis_index(axis) * query.shape[1]
+        query, options["scale"] = api.scaled(query, options["scale"], lengths), 1.0
     if (ids := options.get("segment_ids")) is not None and not isinstance(ids, tuple):
         options["segment_ids"] = ids, ids
     options = {name: x for name, x in options.items() if x is not None}
-    call, rest = calls.bind(api.attention, options, policy=policy.with_output(jnp.float32), return_residual=True)
-    out, log_sum = _attend(_Ring(axis, call), _Shards(query, key, value, bias, rest))
+    call, rest = calls.bind(
+        api.attention, options, policy=policy.with_output(jnp.float32), return_residual=api.IN_TWO_TERMS
+    )
+    whole = _attend(_Ring(axis, call), _Shards(query, key, value, bias, rest))
+    sees_keys = whole.top[..., None] != -jnp.inf
     if sinks is not None:
-        out, log_sum = _merged(out, log_sum, 0, arguments.shaped("sinks", sinks, query.shape[2:3]).astype(jnp.float32))
-    return (out.astype(policy.output_dtype), log_sum) if return_residual else out.astype(policy.output_dtype)
+        whole = whole.merged(_Partial(0, arguments.shaped("sinks", sinks, query.shape[2:3]).astype(jnp.float32), 0))
+    out = jnp.where(sees_keys, whole.out, 0).astype(policy.output_dtype)
+    return (out, whole.top + whole.log_total) if return_residual else out

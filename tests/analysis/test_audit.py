@@ -49,6 +49,8 @@ FAULTS = {
     "bf16 logits": ("rounded-logits", BF16, lambda x: jax.nn.softmax(wide(x @ x) / 8)),
     "cast logits": ("rounded-logits", F32, lambda x: jax.nn.logsumexp(wide(x.astype(jnp.bfloat16)))),
     "into our kernel": ("rounded-logits", BF16, lambda x: pk.jsd(x @ x, x)),
+    "running mean": ("narrow-sum", BF16, lambda x: lax.scan(lambda mean, row: ((mean + row) / 2, None), x[0], x)),
+    "shared scores": ("rounded-logits", BF16, lambda x: jax.nn.softmax(wide(x @ x)[None] + jnp.ones((4, 128, 128)))),
     "callback": ("unseen", F32, lambda x: jax.pure_callback(np.negative, x, x)),
 }
 
@@ -76,6 +78,7 @@ CLEAN = {
     "jnp.sum widens": (BF16, jnp.sum),
     "a recurrence": (BF16, lambda x: lax.fori_loop(0, 9, lambda _, y: y + jnp.tanh(y), x)),
     "f32 logits": (BF16, lambda x: jax.nn.softmax(dot(x @ x, x) + x[0] * x[1])),
+    "a bf16 mask": (F32, lambda x: jax.nn.softmax(x + jnp.where(x > 0, 0, -1e9).astype(jnp.bfloat16))),
     "logits that came as bf16": (BF16, lambda x: jax.nn.softmax(wide(x))),
 }
 

@@ -130,3 +130,16 @@ def test_what_it_cannot_see_is_reported():
 def test_an_unknown_chip():
     with pytest.raises(ValueError, match=r"on: .*h100.*got 'v4'"):
         pk.emulate(jnp.dot, on="v4")
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int32", "bool", "complex64"])
+def test_a_float_operand_is_rounded_whatever_the_other_is(dtype):
+    np.testing.assert_array_equal(pk.emulate(jnp.matmul)(np.eye(64, dtype=dtype), W), bf16(W))
+
+
+def test_a_choice_by_platform():
+    def f(x):
+        return lax.platform_dependent(x, tpu=jnp.negative, default=lambda x: x @ x)
+
+    np.testing.assert_array_equal(pk.emulate(f)(X), -X)
+    assert pk.audit(f, X).ok and not pk.audit(f, X, on="h100").ok

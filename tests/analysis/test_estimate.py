@@ -120,3 +120,17 @@ def test_shard_map_counts_one_device():
 )
 def test_what_it_cannot_count_is_reported(function, what):
     assert what in pk.estimate(function, X).unseen[0]
+
+
+def test_work_before_a_loop_is_counted_once():
+    def f(x):
+        y = jnp.tanh(x)
+        return lax.scan(lambda total, row: (total + row, None), x[0], x)[0].sum() + y.sum()
+
+    assert pk.estimate(f, X).transcendentals == SIZE
+
+
+def test_real_arguments_do_not_make_it_run_the_model():
+    x = np.ones((8, 8), np.float32)
+    cost = pk.estimate(lambda x: lax.cond(jnp.isfinite(x @ x).all(), jnp.exp, jnp.negative, x), x)
+    assert (cost.best.transcendentals, cost.transcendentals) == (0, 64)

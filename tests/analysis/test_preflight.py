@@ -145,3 +145,13 @@ SHIPPED = {
 @pytest.mark.parametrize("on", ["v5e", "7x"])
 def test_kernels_that_ship_with_jax_are_clean(name, on):
     assert pk.preflight(*SHIPPED[name](), on=on).findings == []
+
+
+def test_a_branch_that_is_not_taken_beside_a_print():
+    def f(flag, x):
+        jax.debug.print("{}", flag)
+        return jax.lax.cond(
+            flag, pl.pallas_call(lambda x_ref, out_ref: out_ref.__setitem__(..., x_ref[...]), x), abs, x
+        )
+
+    assert [finding.kind for finding in pk.preflight(f, np.False_, array(8192, 8192)).findings] == ["vmem"]

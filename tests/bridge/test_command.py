@@ -14,17 +14,7 @@ KL = registry.KERNELS["kl_div"]
 
 
 def test_as_a_real_process():
-    command = [
-        sys.executable,
-        "-m",
-        "tpu_bridge",
-        "--kernel",
-        "kl_div",
-        "--input",
-        "sample",
-        "--output",
-        "json",
-    ]
+    command = [sys.executable, "-m", "tpu_bridge", "--kernel", "kl_div", "--input", "sample", "--output", "json"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     report = json.loads(done.stdout)
     (result,) = report["results"]
@@ -50,10 +40,7 @@ def test_table(bridge):
 
 def test_list_kernels(bridge):
     assert all(name in bridge("--list-kernels").out for name in registry.KERNELS)
-    assert bridge("--list-kernels", "--output=json").json["kernels"][0]["required"] == [
-        "log_predictions",
-        "targets",
-    ]
+    assert bridge("--list-kernels", "--output=json").json["kernels"][0]["required"] == ["log_predictions", "targets"]
 
 
 def test_controls_pass_only_if_caught(bridge, monkeypatch):

@@ -35,16 +35,8 @@ def test_forms_that_users_save(tmp_path, suffix, change):
 
 
 def test_optional_arguments_are_used(bridge, tmp_path):
-    logits = {
-        "student_logits": 2 * np.log([[0.4, 0.6], [np.nan, 1]]),
-        "teacher_logits": 2 * np.log([[0.9, 0.1]] * 2),
-    }
-    options = {
-        "where": np.array([1, 0]),
-        "temperature": np.array([2]),
-        "beta": np.array(0.1),
-        "reverse": np.ones(1),
-    }
+    logits = {"student_logits": 2 * np.log([[0.4, 0.6], [np.nan, 1]]), "teacher_logits": 2 * np.log([[0.9, 0.1]] * 2)}
+    options = {"where": np.array([1, 0]), "temperature": np.array([2]), "beta": np.array(0.1), "reverse": np.ones(1)}
     outcome = bridge(
         "--input", save(tmp_path / "x.safetensors", logits | options), "--output=json", "--implementation=xla"
     )
@@ -100,3 +92,22 @@ def test_a_header_that_claims_more_than_it_holds(bridge, tmp_path):
     with zipfile.ZipFile(tmp_path / "x.npz", "w") as archive:
         archive.writestr("targets.npy", header.getvalue())
     assert bridge("--input", tmp_path / "x.npz").refused("its header says")
+
+
+def test_ignored_labels_and_nan(bridge, tmp_path):
+    arrays = {
+        "hidden": np.float32([[0], [np.nan]]),
+        "kernel": np.ones((1, 4)),
+        "labels": np.array([1, -100]),
+        "soft_cap": np.ones(1),
+    }
+    outcome = bridge("--input", save(tmp_path / "x.npz", arrays), "--output=json", "--implementation=xla")
+    assert outcome.json["results"][0]["loss"]["mean"] == pytest.approx(np.log(4))
+    assert bridge("--input", save(tmp_path / "x.npz", arrays | {"labels": np.array([1, 1])})).refused(
+        "hidden: expected numbers"
+    )
+
+
+def test_paths_that_cannot_exist(bridge):
+    assert bridge("--input", "~nobody-at-all/x.npz").refused("no file")
+    assert bridge("--input", "x" * 300 + ".npz").refused("no file")

@@ -3,8 +3,10 @@
 import jax
 import pytest
 
+import pallas_kernels as pk
 from benchmarks import fused, run
 from pallas_kernels import chips
+from pallas_kernels.registry import KERNELS
 from tests.helpers import equations, every_tpu, training_step
 
 CROSS_ENTROPY, KL, JSD, _ = (case for case in fused.cases() if not case.cpu_sized)
@@ -38,3 +40,22 @@ def test_nothing_is_larger_than_a_gradient(implementation):
 def test_temporaries_of_xla():
     step, arrays = training_step(KL.spec, KL.spec.abstract_inputs(KL.shape), KL.spec.trained)
     assert jax.jit(step).lower(arrays).compile().memory_analysis().temp_size_in_bytes <= 0.43 * 2**30
+
+
+@pytest.mark.parametrize("on", ["v5e", "v5p"])
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype"),
+    [
+        ("linear_cross_entropy", (8192, 4096, 128256), "bfloat16"),
+        ("linear_cross_entropy", (8192, 16384, 128256), "bfloat16"),
+        ("distillation_loss", (4096, 4096, 8192, 128256), "bfloat16"),
+        ("distillation_loss", (4096, 8192, 16384, 128256), "bfloat16"),
+        ("distillation_loss", (4096, 8192, 8192, 128256), "float32"),
+        ("topk_distillation_loss", (8192, 960, 151936, 1024), "bfloat16"),
+    ],
+)
+def test_default_tiles_fit_large_models(name, shape, dtype, on):
+    spec = KERNELS[name]
+    for trained in {spec.trained, spec.operands}:
+        step = training_step(spec, spec.abstract_inputs(shape, dtype), trained)
+        assert pk.estimate(*step, on=on).vmem_bytes <= chips.TPUS[on].vmem_budget

@@ -168,3 +168,16 @@ def test_labels_outside_the_vocabulary():
 def test_bad_argument(keywords, message):
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(lambda: pk.distillation_loss(**MODELS | {"num_classes": 300} | keywords))
+
+
+def test_an_infinite_soft_part_of_weight_zero():
+    def loss(temperature):
+        options = {
+            "temperature": temperature,
+            "hard_weight": 1,
+            "student_bias": padded(MASKED, 640, 0),
+            "reduction": "sum",
+        }
+        return pk.distillation_loss(**MODELS | MIXED | options)
+
+    assert np.isfinite(jax.jit(jax.value_and_grad(loss))(2.0)).all()

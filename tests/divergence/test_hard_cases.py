@@ -65,12 +65,7 @@ def test_equal_rows_give_exact_zeros(implementation, beta, row):
 
 @pytest.mark.parametrize(
     ("student", "beta", "expected"),
-    [
-        ([0.1, 0.9], 0.5, 0.368064),
-        ([0.4, 0.6], 0, 0.550661),
-        ([0.4, 0.6], 0.1, 0.049920),
-        ([0.4, 0.6], 1, 0.750684),
-    ],
+    [([0.1, 0.9], 0.5, 0.368064), ([0.4, 0.6], 0, 0.550661), ([0.4, 0.6], 0.1, 0.049920), ([0.4, 0.6], 1, 0.750684)],
 )
 def test_the_meaning_of_beta(implementation, student, beta, expected):
     assert run(implementation, np.log(student), np.log([0.9, 0.1]), beta)[0] == pytest.approx(expected, abs=1e-6)

@@ -37,11 +37,7 @@ def test_boundary(name, shape, config):
 
 
 def test_xla_in_slabs():
-    check(
-        KERNELS["kl_div_with_logits"],
-        shaped(KERNELS["kl_div_with_logits"], (11, 70000)),
-        implementation="xla",
-    )
+    check(KERNELS["kl_div_with_logits"], shaped(KERNELS["kl_div_with_logits"], (11, 70000)), implementation="xla")
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -113,6 +113,12 @@ def test_an_example_has_the_same_bits_in_any_batch(implementation):
     np.testing.assert_array_equal(attention(**inputs)[1], attention(**{k: x[1:2] for k, x in inputs.items()})[0])
 
 
+def test_nan_in_padded_queries_that_share_a_key_head():
+    inputs = qkv(1, 16, 16, 4, 2, 8) | {"query_seq_lengths": np.int32([10])}
+    inputs["query"][:, 10:] = np.nan
+    check(SPEC, inputs)
+
+
 def test_an_additive_mask_that_hides_a_whole_row():
     inputs = qkv(1, 8, 8, 1, 1, 4) | {"bias": np.float32(np.tri(8, k=-1) - 1) * np.float32(1e30)}
     check(SPEC, inputs)

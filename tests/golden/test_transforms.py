@@ -7,7 +7,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels import calls
-from tests.helpers import check, equations, every_implementation, every_kernel, small_inputs, training_step
+from tests.helpers import (
+    check,
+    equations,
+    every_family,
+    every_implementation,
+    every_kernel,
+    small_inputs,
+    training_step,
+)
 
 
 @every_kernel
@@ -30,7 +38,7 @@ def test_shard_map_of_scan_of_vmap_of_remat(spec, implementation):
     check(spec, small_inputs(spec), transformed)
 
 
-@every_kernel
+@every_family
 def test_ambient_settings_change_no_bit(spec):
     run = check(spec, small_inputs(spec, "float32"), implementation="xla", config=spec.small_config).rerun
     usual = run()

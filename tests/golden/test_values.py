@@ -7,7 +7,7 @@ import pytest
 import pallas_kernels as pk
 from pallas_kernels import calls, verdicts
 from pallas_kernels.registry import KERNELS
-from tests.helpers import check, every_implementation, every_kernel, small_inputs
+from tests.helpers import check, every_family, every_implementation, every_kernel, small_inputs
 
 
 @every_kernel
@@ -17,7 +17,7 @@ def test_matches_reference(spec, implementation, dtype):
     check(spec, small_inputs(spec, dtype), implementation=implementation, config=spec.small_config)
 
 
-@every_kernel
+@every_family
 def test_float16_beside_bfloat16_loses_nothing(spec):
     inputs, first = small_inputs(spec, "bfloat16"), spec.operands[0]
     inputs = inputs | {first: small_inputs(spec, "float16")[first]}
@@ -25,7 +25,7 @@ def test_float16_beside_bfloat16_loses_nothing(spec):
     check(spec, inputs, implementation="xla")
 
 
-@every_kernel
+@every_family
 def test_an_explicit_policy_narrows(spec):
     inputs, options = small_inputs(spec, "float32"), {"implementation": "interpret", "config": spec.small_config}
     narrowed = check(spec, inputs | {"policy": pk.BF16.with_output(jnp.float32)}, **options).output

@@ -8,7 +8,7 @@ import pallas_kernels as pk
 from benchmarks import grouped, peers, run
 from pallas_kernels import chips, testing
 from pallas_kernels.registry import KERNELS
-from tests.helpers import check, every_tpu
+from tests.helpers import check, every_tpu, training_step
 
 SPEC = KERNELS["grouped_dense"]
 MAIN, _, DECODE, *_ = grouped.cases()
@@ -37,3 +37,8 @@ def test_two_cores_share_rows_and_groups_without_a_race():
     inputs = SPEC.inputs((100, 96, 72, 4)) | {"group_sizes": np.int32([0, 70, 9, 0])}
     with chips.targeting("v5p"), testing.strict_interpreter():
         check(SPEC, inputs, config=pk.GroupedConfig(32, 128, 128, 16, 128, 128, 32, 128, 128))
+
+
+def test_float16_fits_as_the_float32_that_it_becomes():
+    step = training_step(SPEC, SPEC.abstract_inputs((8192, 4096, 14336, 8), "float16"))
+    assert pk.estimate(*step, on="7x").vmem_bytes <= chips.TPUS["7x"].vmem_budget
