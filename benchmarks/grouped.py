@@ -42,7 +42,7 @@ def cases() -> Iterator[Case]:
         yield Case(spec, shape, "bfloat16", (ours(spec), _megablox(shape), ragged_dot), edit=_no_bias)
     quantized = (ours(spec, f"ours {policy}", policy=policy) for policy in (pk.BF16, pk.INT8, pk.FP8, pk.MXFP8))
     yield Case(spec, spec.real_shapes[0], "bfloat16", tuple(quantized), "by policy", _no_bias)
-    for groups in (2, 8, 64):
+    for groups in (2, 8, 32):
         yield Case(spec, (4096, 512, 512, groups), "float32", (ours(spec), ragged_dot), edit=_no_bias, cpu_sized=True)
 
     spec = KERNELS["matmul"]

@@ -39,7 +39,7 @@ def head(prefix: str, hidden: Any, kernel: Any, bias: Any, tied: Any, cap: Any) 
 def default_config(tokens: int, heads: Any, picks: int, chosen: backend.Backend, trained: int = 1) -> FusedLossConfig:
     itemsize = tiling.loaded_itemsize(*(x for head in heads for x in head[:2]))
     if chosen.implementation == "xla":
-        return FusedLossConfig(1024, 128, 1024, 1024, 128, 128)  # It uses only `backward_tokens`.
+        return FusedLossConfig(512, 128, 512, 512, 128, 128)  # It uses only `backward_tokens`.
     return configs.default(tokens, [head.hidden.shape[-1] for head in heads], itemsize, picks, trained, chosen.chip)
 
 

@@ -185,6 +185,11 @@ def mixture_pass(plan: Plan) -> Pass:
     return Pass("fused_jsd_forward", dict.fromkeys(names, 0.0), step)
 
 
+def hits(indices: jax.Array, first: Any, low: Any, width: int) -> jax.Array:
+    """Which indices fall in a tile."""
+    return (indices >= (first if low is None else low)) & (indices < first + width)
+
+
 def _over_hits(
     indices: jax.Array, first: Any, low: Any, shape: tuple[int, ...], body: Callable[..., jax.Array], carry: jax.Array
 ) -> jax.Array:
@@ -193,7 +198,7 @@ def _over_hits(
     `slots` marks where in `indices` a row's class is, and `columns` where in the tile. Few of a top k fall in one tile.
     """
     column = lax.broadcasted_iota(jnp.int32, shape, 1)
-    inside = (indices >= (first if low is None else low)) & (indices < first + shape[1])
+    inside = hits(indices, first, low, shape[1])
     left = jnp.where(inside, indices - first, _NO_CLASS)
     if indices.shape[1] == 1:
         return body(carry, inside, column == left)

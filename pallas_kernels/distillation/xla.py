@@ -12,7 +12,7 @@ from pallas_kernels.distillation import tile
 from pallas_kernels.distillation.tile import Head, Logits, Pass, Plan
 from pallas_kernels.softmax import Row
 
-_WIDTH = 2048
+_WIDTH = 1024
 
 
 def _over_classes(plan: Plan, heads: Sequence[Head], body: Callable[..., Any], carry: Any) -> Any:
@@ -53,6 +53,12 @@ def _flat(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.reshape(-1, x.shape[2]), tree)
 
 
+def _pick(picked: jax.Array, z: jax.Array, indices: jax.Array, first: jax.Array, low: Any) -> jax.Array:
+    """`tile.pick` by a gather, which a TPU kernel does not have."""
+    inside = tile.hits(indices, first, low, z.shape[1])
+    return jnp.where(inside, jnp.take_along_axis(z, indices - first, 1, mode="clip"), picked)
+
+
 def fold(plan: Plan, forward: Pass, heads: Sequence[Head], row: Row, indices: Any) -> tuple[Row, Any]:
     """The pass's final state, and the student's logits at `indices`."""
     given = _tiled(plan, ([head.hidden for head in heads], row, indices))
@@ -61,7 +67,7 @@ def fold(plan: Plan, forward: Pass, heads: Sequence[Head], row: Row, indices: An
         def one_tile(args: Any) -> Any:
             (state, picked), (hiddens, row, indices) = args
             logits = [x.values for x in project(hiddens)]
-            return forward.step(state, row, logits), None if indices is None else tile.pick(
+            return forward.step(state, row, logits), None if indices is None else _pick(
                 picked, logits[0], indices, first, low
             )
 
