@@ -54,6 +54,7 @@ class KernelSpec:
       trained: those that a training step differentiates.
       axes: what the numbers in a shape mean.
       small_shape: quick in the interpreter, yet ragged on every axis.
+      real_shapes: what the bridge runs on a TPU. Checking one must fit in 16 GB.
       small_config: tiles that give `small_shape` several steps on every grid axis.
       config: `config(inputs)` gives the tiles that the op picks by default.
       make: `make(draw, shape, dtype)` gives the op's arguments.

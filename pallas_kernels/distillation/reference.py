@@ -31,7 +31,7 @@ def _by_tokens(formula: Callable[..., Any], arrays: tuple[Any, ...], classes: in
     where = (labels != -100) & (True if options.get("where") is None else options["where"])
     arrays = jnp.where(where, labels, -1)[..., None], *(jnp.where(where[..., None], x, 0) for x in arrays)
     rows = tuple(x.reshape(-1, x.shape[-1]) for x in arrays)
-    losses = references.by_rows(formula, rows, classes // 8 + 1)  # Large batches, since each reads all the weights.
+    losses = references.by_rows(formula, rows, classes)
     return jax.tree.map(lambda x: reduce_rows(x.reshape(shape), where, options.get("reduction", "rows")), losses)
 
 

@@ -103,7 +103,7 @@ SPECS = (
         ("student_", "teacher_"),
         axes=("tokens", "student_hidden", "teacher_hidden", "classes"),
         small_shape=(40, 48, 72, 600),
-        real_shapes=((4096, 2048, 4096, 32000), (4096, 1024, 2048, 151936)),
+        real_shapes=((4096, 2048, 4096, 32000), (4096, 1024, 2048, 50257)),
         make=_make_distillation,
     ),
     _spec(

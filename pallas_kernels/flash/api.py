@@ -87,17 +87,9 @@ def attention(
         q, scale = scaled(q, scale, positions[1][0]), 1.0
     scale = size**-0.5 if scale is None else arguments.number("scale", scale)
     cap = None if logits_soft_cap is None else arguments.number("logits_soft_cap", logits_soft_cap, positive=True)
-    static = (
-        policy,
-        backend.resolve(implementation or "auto"),
-        arguments.config(config, AttentionConfig),
-        scale,
-        cap,
-        window,
-    )
-    out, top, log_total = (
-        x[(0,) * (4 - jnp.ndim(query))] for x in _apply(static, q, k, v, bias, sinks, mask, positions)
-    )
+    chosen, config = backend.resolve(implementation or "auto"), arguments.config(config, AttentionConfig)
+    results = _apply((policy, chosen, config, scale, cap, window), q, k, v, bias, sinks, mask, positions)
+    out, top, log_total = (x[(0,) * (4 - jnp.ndim(query))] for x in results)
     if return_residual is IN_TWO_TERMS:
         return out, top, log_total
     return (out, top + log_total) if arguments.flag("return_residual", return_residual) else out
@@ -121,9 +113,8 @@ def _apply(
     policy, chosen, config, scale, cap, window = static
     (batch, queries, heads, _), group = q.shape, q.shape[2] // k.shape[2]
     if not batch * queries:
-        return jnp.zeros_like(q, policy.output_dtype, (*q.shape[:3], v.shape[3])), *[
-            jnp.zeros_like(q, jnp.float32, q.shape[:3])
-        ] * 2
+        term = jnp.zeros_like(q, jnp.float32, q.shape[:3])
+        return jnp.zeros_like(q, policy.output_dtype, (*term.shape, v.shape[3])), term, term
     seen = masks.intervals(queries, k.shape[1], window, *positions)
     sinks = None if sinks is None else jnp.broadcast_to(sinks.astype(jnp.float32)[:, None], (heads, queries))
     # When decoding, the heads that share a key become extra queries, so that they fill the lanes together.
@@ -131,24 +122,15 @@ def _apply(
     folded &= positions[1][0] is None  # Padding is only blanked at the end of the queries.
     if folded:
         q = q.swapaxes(1, 2).reshape(batch, -1, group * queries, q.shape[3]).swapaxes(1, 2)
-        seen = jax.tree.map(lambda x: jnp.tile(x, (1, group)), seen._replace(key_ids=None))._replace(
-            key_ids=seen.key_ids
-        )
+        repeated = jax.tree.map(lambda x: jnp.tile(x, (1, group)), seen._replace(key_ids=None))
+        seen = repeated._replace(key_ids=seen.key_ids)
         sinks = None if sinks is None else sinks.reshape(-1, group * queries)
     if chosen.implementation != "xla":
         q, k, v, bias = jax.tree.map(arguments.loadable, (q, k, v, bias))
         mask = None if mask is None else mask.astype(jnp.int8)
     config = config or default_config(q, k, v, bias is not None or mask is not None, window, chosen.chip)
-    plan = Plan(
-        policy,
-        chosen,
-        config.fitted(q, k),
-        (q.shape[2], k.shape[2]),
-        (k.shape[3], v.shape[3]),
-        scale,
-        cap,
-        bias is not None,
-    )
+    counts, sizes = (q.shape[2], k.shape[2]), (k.shape[3], v.shape[3])
+    plan = Plan(policy, chosen, config.fitted(q, k), counts, sizes, scale, cap, bias is not None)
     q, k, v = (x.reshape(*x.shape[:2], -1) if plan.merged else x.swapaxes(1, 2) for x in (q, k, v))
     out, *terms = vjp.attend(plan, Operands(q, k, v, bias, sinks, mask, seen))
     out = out.reshape(*out.shape[:2], plan.heads[0], -1) if plan.merged else out.swapaxes(1, 2)

@@ -17,7 +17,7 @@ STUDENT, TEACHER = (2 * 4096 * size * 151936 for size in (1024, 2048))
 def test_projections_and_bounds(on):
     def cost(case, which):
         found = run.best_estimate(case, which, case.contenders[0], on)[1]
-        assert found.best.bound == "mxu" and not found.unseen
+        assert found.best.bound == "mxu" and not found.unseen and found.vmem_bytes <= chips.TPUS[on].vmem_budget
         return found
 
     assert cost(KL, "forward").matmul_flops <= 1.05 * (STUDENT + TEACHER)
