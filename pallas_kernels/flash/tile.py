@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels import elementary, mxu
+from pallas_kernels import chips, elementary, mxu
 from pallas_kernels.backend import Backend
 from pallas_kernels.flash.config import AttentionConfig
 from pallas_kernels.flash.masks import Intervals
-from pallas_kernels.precision import PrecisionPolicy
+from pallas_kernels.precision import FP32, PrecisionPolicy, round_to
 from pallas_kernels.softmax import LOWEST
 
 _LOG2_E = math.log2(math.e)
@@ -58,9 +58,16 @@ class Plan:
     def length(self, x: Any) -> int:
         return x.shape[1 if self.merged else 2]
 
+    def _dot(self, a: jax.Array, b: jax.Array, dimensions: Any = mxu.NN) -> jax.Array:
+        """JAX 0.10 cannot run some batched bfloat16 dots on a CPU, so there the values are multiplied as float32."""
+        if self.policy.dot == "bf16" and self.backend.implementation == "xla" and chips.platform() == "cpu":
+            a, b = (round_to(x.astype(jnp.float32), jnp.bfloat16) for x in (a, b))
+            return mxu.dot(a, b, FP32, dimensions)
+        return mxu.dot(a, b, self.policy, dimensions)
+
     def scores(self, key: jax.Array, query: jax.Array, bias: Any, visible: Any) -> tuple[jax.Array, Any]:
         """The masked scores, and tanh of the soft cap's argument."""
-        s, tanh = mxu.dot(key, query, self.policy, mxu.NT), None
+        s, tanh = self._dot(key, query, mxu.NT), None
         if self.cap is not None:
             s, tanh = elementary.soft_cap(s, self.cap, self.backend.chip, self.scale)
         elif self.unit != self.scale:
@@ -82,7 +89,7 @@ class Plan:
         """One step of the online softmax. `out` is the unnormalised output, transposed."""
         new_top = jnp.maximum(top, s.max(0, keepdims=True))
         keep, p = (jnp.exp2((x - new_top) * (self.unit * _LOG2_E)) for x in (top, s))
-        return new_top, keep * total + p.sum(0, keepdims=True), keep * out + mxu.dot(value.T, p, self.policy)
+        return new_top, keep * total + p.sum(0, keepdims=True), keep * out + self._dot(value.T, p)
 
     def normalise(self, total: jax.Array, out: jax.Array) -> jax.Array:
         """A query that saw no key gives 0."""
@@ -93,7 +100,7 @@ class Plan:
     ) -> tuple[jax.Array, jax.Array]:
         """The probabilities, and the gradient of the biased scores. `stats` has the rows that `vjp.py` describes."""
         p = jnp.exp2((s - stats[0:1]) * (self.unit * _LOG2_E) - stats[1:2])
-        return p, p * (mxu.dot(value, d_out, self.policy, mxu.NT) - stats[2:3])
+        return p, p * (self._dot(value, d_out, mxu.NT) - stats[2:3])
 
     def gradients(
         self, p: jax.Array, ds: jax.Array, tanh: Any, query: jax.Array, key: jax.Array, d_out: jax.Array
@@ -101,4 +108,4 @@ class Plan:
         """The tile's share of dQ (transposed), dK and dV. The first two still lack the scale."""
         ds = ds if tanh is None else ds * (1 - tanh * tanh)
         ds = ds.astype(jnp.bfloat16) if self.policy.dot == "bf16" else ds  # Cast once for both products.
-        return mxu.dot(key.T, ds, self.policy), mxu.dot(ds, query, self.policy), mxu.dot(p, d_out, self.policy)
+        return self._dot(key.T, ds), self._dot(ds, query), self._dot(p, d_out)
