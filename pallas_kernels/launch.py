@@ -1,4 +1,4 @@
-"""The project's only `pallas_call`, and two idioms of its kernels."""
+"""The project's only `pallas_call`, and the idioms that its kernels share."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -55,6 +55,13 @@ def each(count: Any, body: Callable[[Any], None], start: Any = 0) -> None:
     if isinstance(count, int) and count == 1:
         return body(jnp.int32(0))
     return lax.fori_loop(jnp.int32(start), jnp.int32(count), lambda i, _: body(i), None)
+
+
+def clear(*refs: Any) -> None:
+    """Zeroes float32 accumulators. One that is None is not wanted."""
+    for ref in refs:
+        if ref is not None:
+            ref[...] = jnp.zeros(ref.shape, jnp.float32)
 
 
 def part(index: Any, size: int) -> Any:

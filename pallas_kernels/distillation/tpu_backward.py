@@ -16,7 +16,7 @@ from jax.experimental.pallas import tpu as pltpu
 from pallas_kernels import tiling
 from pallas_kernels.distillation import tile, tpu_forward
 from pallas_kernels.distillation.tile import Head, Logits, Plan
-from pallas_kernels.launch import launch
+from pallas_kernels.launch import clear, launch
 from pallas_kernels.softmax import Row
 from pallas_kernels.tiling import LANES
 
@@ -59,11 +59,6 @@ def _kernel(
     summed = [(out.hidden.at[core, i], own) for out, own in zip(outs, scratch, strict=True) if out.hidden is not None]
     reads = [pltpu.make_async_copy(total, own.staged, own.semaphore) for total, own in summed]
     writes = [pltpu.make_async_copy(own.staged, total, own.semaphore) for total, own in summed]
-
-    def clear(*refs: Any) -> None:
-        for ref in refs:
-            if ref is not None:
-                ref[...] = jnp.zeros(ref.shape, jnp.float32)
 
     def turn_around() -> None:
         """Runs after the first tile, which hides the previous step's write. The other tiles hide this read."""

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels import tiling
 from pallas_kernels.distillation import tile
 from pallas_kernels.distillation.tile import Head, Logits, Pass, Plan
-from pallas_kernels.launch import each, launch, part
+from pallas_kernels.launch import clear, each, launch, part
 from pallas_kernels.softmax import Row
 from pallas_kernels.tiling import LANES
 
@@ -81,8 +81,7 @@ def fold(plan: Plan, forward: Pass, heads: Sequence[Head], row: Row, indices: An
         @pl.when(block == 0)
         def begin() -> None:
             state_ref[...] = tiling.pack(jnp.full((config.tokens, 1), x, jnp.float32) for x in forward.start.values())
-            if picked_ref is not None:
-                picked_ref[...] = jnp.zeros(picked_ref.shape, jnp.float32)
+            clear(picked_ref)
 
         def over_rows(i: Any) -> None:
             rows = part(i, config.compute_tokens)

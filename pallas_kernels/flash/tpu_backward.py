@@ -18,7 +18,7 @@ from pallas_kernels import tiling
 from pallas_kernels.flash import masks
 from pallas_kernels.flash.tile import Operands, Plan
 from pallas_kernels.flash.tpu_blocks import Blocks, Inputs, Place, Tables, Tile
-from pallas_kernels.launch import each, launch, part
+from pallas_kernels.launch import clear, each, launch, part
 
 
 class _Span(NamedTuple):
@@ -69,10 +69,6 @@ def _kernel(
     ids = [pl.program_id(axis) for axis in range(5)]
     at, is_new, is_needed = _locate(blocks, *ids, tables)
     first, last = [ids[axis] == 0 for axis in (2, 3, 4)], [ids[axis] == pl.num_programs(axis) - 1 for axis in (2, 3, 4)]
-
-    def clear(*sums: Any) -> None:
-        for ref in sums:
-            ref[...] = jnp.zeros(ref.shape, jnp.float32)
 
     def add(tile: Tile) -> None:
         d_out = tile.of_queries(d_out_ref, plan.sizes[1])

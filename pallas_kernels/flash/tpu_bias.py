@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.flash import masks
 from pallas_kernels.flash.tile import Operands, Plan
 from pallas_kernels.flash.tpu_blocks import Blocks, Inputs, Place, Tables, Tile
-from pallas_kernels.launch import launch
+from pallas_kernels.launch import clear, launch
 
 
 def bias_gradient(plan: Plan, operands: Operands, stats: jax.Array, d_out: jax.Array) -> jax.Array:
@@ -36,7 +36,7 @@ def bias_gradient(plan: Plan, operands: Operands, stats: jax.Array, d_out: jax.A
 
         @pl.when(sum(ids[kept:], jnp.int32(0)) == 0)
         def begin() -> None:
-            out_ref[...] = jnp.zeros(out_ref.shape, jnp.float32)
+            clear(out_ref)
 
         def add(tile: Tile) -> None:
             ds = plan.score_gradient(tile.scores, stats_ref[0], tile.value, tile.of_queries(d_out_ref, plan.sizes[1]))[

@@ -10,7 +10,7 @@ from jax.experimental.pallas import tpu as pltpu
 from pallas_kernels.flash import masks
 from pallas_kernels.flash.tile import Operands, Plan
 from pallas_kernels.flash.tpu_blocks import Blocks, Inputs, Place, Tables, Tile
-from pallas_kernels.launch import each, launch, part
+from pallas_kernels.launch import clear, each, launch, part
 
 
 def forward(plan: Plan, operands: Operands, dtype: Any) -> tuple[jax.Array, jax.Array]:
@@ -35,7 +35,7 @@ def forward(plan: Plan, operands: Operands, dtype: Any) -> tuple[jax.Array, jax.
         def begin() -> None:
             sinks = None if sinks_ref is None else sinks_ref[...]
             stats_ref[:, 0:1, :], stats_ref[:, 1:2, :] = plan.start(sinks, (config.heads, 1, config.queries))
-            sum_ref[...] = jnp.zeros(sum_ref.shape, jnp.float32)
+            clear(sum_ref)
 
         def absorb(tile: Tile) -> None:
             top, total, out = ((tile.head, rows, tile.queries) for rows in (slice(0, 1), slice(1, 2), slice(None)))
