@@ -7,6 +7,8 @@ import jax
 from jax.extend import core
 from jax.typing import ArrayLike
 
+from pallas_kernels.analysis import kernels
+
 Jaxpr: TypeAlias = core.Jaxpr | core.ClosedJaxpr  # Newer versions of JAX have one class for both.
 
 # JAX's own annotations give a variable's type neither shape nor dtype, so these are names only.
@@ -61,7 +63,7 @@ class Walker(Generic[V]):
             return self.constant(var.val) if isinstance(var, core.Literal) else values[var]
 
         enclosing = self.path
-        for eqn in body.eqns:
+        for eqn in map(kernels.in_one_form, body.eqns):
             self.path = (*enclosing, eqn)
             results = self._dispatch(eqn, [read(var) for var in eqn.invars])
             values.update(zip(eqn.outvars, results, strict=True))

@@ -130,7 +130,7 @@ class Estimator(walker.Walker[XlaValue]):
         self._region = region
         outputs = self.walk(jaxpr, args)
         self._store(walker.body_of(jaxpr).outvars, outputs)
-        if region.unfused.differs_from(NOTHING):
+        if region.unfused != NOTHING:
             self._end_fusion(inputs=[], outputs=[])
         self._region = enclosing
         return region.launches

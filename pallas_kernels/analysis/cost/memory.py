@@ -28,7 +28,7 @@ def needed(kernel: Eqn, space: OnChipSpace) -> dict[str, int]:
     body = kernel.params["jaxpr"]
 
     # A kernel takes its scalar-prefetch tables, then its input and output blocks, then its scratch.
-    ref_bytes = [_ref_bytes(ref.aval, space) for ref in walker.inputs(body)]
+    ref_bytes = [_ref_bytes(ref, space) for ref in refs_of(kernel)]
     blocks_start = grid_mapping.num_index_operands
     scratch_start = blocks_start + len(grid_mapping.block_mappings)
     blocks = zip(grid_mapping.block_mappings, ref_bytes[blocks_start:scratch_start], strict=True)
@@ -40,6 +40,16 @@ def needed(kernel: Eqn, space: OnChipSpace) -> dict[str, int]:
     }
 
 
+def refs_of(kernel: Eqn) -> list[Aval]:
+    """The types of what a `pallas_call`'s body takes. Of a `pl.core_map`'s operands only the blocks say where they are."""
+    grid_mapping = kernel.params["grid_mapping"]
+    refs = [var.aval for var in walker.inputs(kernel.params["jaxpr"])]
+    for position, mapping in enumerate(grid_mapping.block_mappings, grid_mapping.num_index_operands):
+        if hasattr(refs[position], "inner_aval"):
+            refs[position] = refs[position].update(memory_space=mapping.block_aval.memory_space)
+    return refs
+
+
 def vmem_limit(kernel: Eqn, chip: Chip) -> int:
     """What a `pallas_call` asks for, or else the compiler's default."""
     asked = getattr(kernel.params["compiler_params"], "vmem_limit_bytes", None)
@@ -49,6 +59,8 @@ def vmem_limit(kernel: Eqn, chip: Chip) -> int:
 
 def space_of(ref: Aval) -> str:
     """Where a ref lives: "hbm", "vmem", "smem" or "semaphore_mem"."""
+    if not hasattr(ref, "inner_aval"):  # A scalar that a `pl.kernel` closes over.
+        return "smem"
     name = str(getattr(ref.memory_space, "value", ref.memory_space)).lower()
     return _IMPLIED_SPACES.get(name, name)
 
@@ -110,6 +122,6 @@ def _bytes_inside(eqn: Eqn, space: OnChipSpace) -> int:
     """What a branch, a loop or a `run_scoped` needs while it runs."""
     size = max((_peak_live_bytes(inner, space) for inner in walker.nested(eqn)), default=0)
     if eqn.primitive.name == "run_scoped":
-        allocated = walker.inputs(eqn.params["jaxpr"])[len(eqn.invars) :]
+        allocated = eqn.params["jaxpr"].invars
         size += sum(_ref_bytes(ref.aval, space) for ref in allocated)
     return size

@@ -65,7 +65,7 @@ class Estimate:
 
 
 _FIELDS = {field.name for field in dataclasses.fields(Estimate)}
-_COUNTS = [field.name for field in dataclasses.fields(Usage) if field.name in _FIELDS]
+_COUNTS = ["hbm_bytes", "matmul_flops", "vector_ops", "transcendentals"]
 _ADDITIVE = [*_COUNTS, "steps", "seconds"]
 
 

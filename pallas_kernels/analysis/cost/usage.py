@@ -10,7 +10,7 @@ from jaxtyping import Int
 Amount = float | np.ndarray  # The same in every grid step, or an array with one element per step.
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=True)
 class Usage:
     """Amounts that add up and scale, field by field.
 
@@ -22,6 +22,11 @@ class Usage:
     matmul_flops: Amount = 0.0
     vector_ops: Amount = 0.0
     transcendentals: Amount = 0.0
+    scalar_ops: float = 0.0
+    branches: float = 0.0
+    copies: float = 0.0
+    steps: float = 0.0
+    blocks: float = 0.0
     mxu_seconds: Amount = 0.0  # Not in proportion to the FLOPs: it depends on how well each dot fills the array.
     compute_seconds: Amount = 0.0  # Of the arithmetic units together, which overlap. See `units.as_straight_line`.
 
