@@ -13,6 +13,7 @@ from pallas_kernels.ops.registry import KERNELS
 
 from . import peers
 from .cases import Case, Contender, ours
+from .models import Model
 
 SPEC = KERNELS["attention"]
 
@@ -40,28 +41,36 @@ def _after_a_projection(shape: Shape) -> Contender:
         out = pk.attention(**_each(lambda x: x.reshape(*x.shape[:2], -1, shape[4]), inputs))
         return out.reshape(*out.shape[:2], -1)
 
-    return Contender(
-        "ours, from [B,T,N·H]", {"default": run}, functools.partial(_each, lambda x: x.reshape(*x.shape[:2], -1))
-    )
+    prepare = functools.partial(_each, lambda x: x.reshape(*x.shape[:2], -1))
+    return Contender("ours, from [B,T,N·H]", {"default": run}, prepare, is_ours=True)
 
 
 def _in_splashs_layout() -> Contender:
     def run(**inputs: Any) -> jax.Array:
         return pk.attention(**_each(lambda x: x.swapaxes(1, 2), inputs)).swapaxes(1, 2)
 
-    return Contender("ours, from [B,N,T,H]", {"default": run}, functools.partial(_each, lambda x: x.swapaxes(1, 2)))
+    prepare = functools.partial(_each, lambda x: x.swapaxes(1, 2))
+    return Contender("ours, from [B,N,T,H]", {"default": run}, prepare, is_ours=True)
 
 
-def _case(shape: Shape, window: int | None = None) -> Case:
+def case(shape: Shape, window: int | None = None, note: str = "") -> Case:
     native = _in_splashs_layout() if shape[4] % 128 else _after_a_projection(shape)
     contenders = native, _splash(shape, window), ours(SPEC, "ours, with layout copies")
     options = {} if window is None else {"local_window_size": (window, 0)}
-    return Case(SPEC, shape, "bfloat16", contenders, f"window {window}" if window else "causal", lambda x: x | options)
+    mask = f"window {window}" if window else "causal"
+    return Case(SPEC, shape, "bfloat16", contenders, f"{mask} {note}", lambda x: x | options)
 
 
-def cases() -> Iterator[Case]:
-    yield from map(_case, ((1, 8192, 8, 2, 128), (2, 1024, 32, 32, 64), (8, 8192, 32, 32, 256)))
-    yield _case((1, 32768, 8, 2, 128), window=1024)
+def for_model(model: Model) -> Iterator[Case]:
+    shape = (1, model.tokens, model.heads, model.kv_heads, model.head_size)
+    yield case(shape, note=model.name)
+    if model.window:
+        yield case(shape, model.window, model.name)
+
+
+def other_cases() -> Iterator[Case]:
+    yield case((2, 1024, 32, 32, 64), note="short")
+    yield case((1, 32768, 8, 2, 128), note="long")
     contenders = ours(SPEC), Contender("jax.nn", {"": jax.nn.dot_product_attention})
     for dtype, causal in itertools.product(("float32", "bfloat16"), (True, False)):
         edit: Any = functools.partial(dict, is_causal=causal)

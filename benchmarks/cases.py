@@ -17,12 +17,14 @@ class Contender:
       variants: functions of the inputs, by the name of their tiles. The fastest counts.
       prepare: puts the inputs into the contender's own layout, free of charge.
       platforms: where it can be timed.
+      is_ours: False for a peer.
     """
 
     name: str
     variants: Mapping[str, Callable[..., Any]]
     prepare: Callable[[Keywords], Keywords] = dict
     platforms: tuple[str, ...] = ("cpu", "gpu", "tpu")
+    is_ours: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Case:
 
 
 def ours(spec: KernelSpec, name: str = "ours", **options: Any) -> Contender:
-    return Contender(name, {"default": functools.partial(spec.function, **options)})
+    return Contender(name, {"default": functools.partial(spec.function, **options)}, is_ours=True)
 
 
 def peer(name: str, function: Callable[..., Any]) -> Contender:

@@ -9,10 +9,13 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from pallas_kernels.core.types import Shape
 from pallas_kernels.ops.registry import KERNELS
+from pallas_kernels.pallas import tiling
 
 from . import peers
 from .cases import Case, Contender, ours, peer
+from .models import Model
 
 _PER_TOKEN = {"hidden", "student_hidden", "teacher_hidden", "labels"}
 
@@ -47,16 +50,27 @@ def _peers(loss: Any) -> tuple[Contender, ...]:
     return Contender("chunked", {str(n): functools.partial(chunked, loss, n) for n in (128, 512)}), peer("plain", loss)
 
 
-def cases() -> Iterator[Case]:
+def cross_entropy_case(shape: Shape, note: str = "", cpu_sized: bool = False) -> Case:
     spec = KERNELS["linear_cross_entropy"]
-    contenders = ours(spec), *_peers(cross_entropy)
-    yield Case(spec, (4096, 1024, 151936), "bfloat16", contenders)
-    yield Case(spec, (1024, 256, 32000), "bfloat16", contenders, cpu_sized=True)
+    return Case(spec, shape, "bfloat16", (ours(spec), *_peers(cross_entropy)), note, cpu_sized=cpu_sized)
+
+
+def distillation_case(shape: Shape, beta: float, note: str = "", cpu_sized: bool = False) -> Case:
     spec = KERNELS["distillation_loss"]
+    note = f"{'JSD' if beta else 'KL'} {note}"
     contenders = ours(spec), *_peers(distillation)
-    for note, beta in (("KL", 0.0), ("JSD", 0.5)):
-        edit: Any = functools.partial(dict, beta=beta)
-        yield Case(spec, (4096, 1024, 2048, 151936), "bfloat16", contenders, note, edit)
-        yield Case(spec, (1024, 256, 512, 32000), "bfloat16", contenders, note, edit, cpu_sized=True)
-    spec = KERNELS["topk_distillation_loss"]
-    yield Case(spec, spec.real_shapes[0], "bfloat16", (ours(spec),))
+    return Case(spec, shape, "bfloat16", contenders, note, lambda inputs: inputs | {"beta": beta}, cpu_sized)
+
+
+def for_model(model: Model) -> Iterator[Case]:
+    """In distillation the model teaches a student of half its hidden size."""
+    yield cross_entropy_case((model.tokens, model.hidden, model.vocabulary), model.name)
+    student = tiling.round_up(model.hidden // 2, tiling.LANES)
+    for beta in (0.0, 0.5):
+        yield distillation_case((model.tokens, student, model.hidden, model.vocabulary), beta, model.name)
+
+
+def other_cases() -> Iterator[Case]:
+    yield cross_entropy_case((1024, 256, 32000), cpu_sized=True)
+    for beta in (0.0, 0.5):
+        yield distillation_case((1024, 256, 512, 32000), beta, cpu_sized=True)

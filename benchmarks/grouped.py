@@ -12,6 +12,9 @@ from pallas_kernels.ops.registry import KERNELS
 
 from . import peers
 from .cases import Case, Contender, ours, peer
+from .models import Model
+
+SPEC = KERNELS["grouped_dense"]
 
 
 def no_bias(inputs: Keywords) -> Keywords:
@@ -31,16 +34,33 @@ def _dot(precision: str) -> Callable[..., jax.Array]:
     return lambda a, b: jnp.dot(a, b, precision=precision)
 
 
-def cases() -> Iterator[Case]:
-    spec = KERNELS["grouped_dense"]
-    ragged_dot = Contender("ragged_dot", {"": peers.ragged_dot}, platforms=("cpu", "gpu"))
-    for shape in (*spec.real_shapes[:3], (8192, 4096, 14336, 8)):
-        yield Case(spec, shape, "bfloat16", (ours(spec), _megablox(shape), ragged_dot), edit=no_bias)
-    quantized = (ours(spec, f"ours {policy}", policy=policy) for policy in (pk.BF16, pk.INT8, pk.FP8, pk.MXFP8))
-    yield Case(spec, spec.real_shapes[0], "bfloat16", tuple(quantized), "by policy", no_bias)
-    for groups in (2, 8, 32):
-        yield Case(spec, (4096, 512, 512, groups), "float32", (ours(spec), ragged_dot), edit=no_bias, cpu_sized=True)
+_RAGGED_DOT = Contender("ragged_dot", {"": peers.ragged_dot}, platforms=("cpu", "gpu"))
 
+
+def case(shape: Shape, note: str = "") -> Case:
+    return Case(SPEC, shape, "bfloat16", (ours(SPEC), _megablox(shape), _RAGGED_DOT), note, no_bias)
+
+
+def for_model(model: Model) -> Iterator[Case]:
+    """The experts' first product, in training and when decoding 16 tokens."""
+    if experts := model.experts:
+        sizes = (model.hidden, experts.width, experts.count)
+        yield case((model.tokens * experts.chosen, *sizes), model.name)
+        yield case((16 * experts.chosen, *sizes), f"{model.name}, decoding")
+
+
+def other_cases() -> Iterator[Case]:
+    yield case((32768, 2048, 1024, 64))
+    yield case((32768, 1024, 512, 256))
+    yield case((8192, 4096, 14336, 8), "Mixtral 8x7B")
+    quantized = (ours(SPEC, f"ours {policy}", policy=policy) for policy in (pk.BF16, pk.INT8, pk.FP8, pk.MXFP8))
+    yield Case(SPEC, (32768, 2048, 1024, 64), "bfloat16", tuple(quantized), "by policy", no_bias)
+    for groups in (2, 8, 32):
+        yield Case(SPEC, (4096, 512, 512, groups), "float32", (ours(SPEC), _RAGGED_DOT), edit=no_bias, cpu_sized=True)
+    yield from _routers()
+
+
+def _routers() -> Iterator[Case]:
     spec = KERNELS["matmul"]
     contenders = (
         *(

@@ -27,7 +27,7 @@ def draw(rows: Sequence[Row], path: str) -> None:
             axes.loglog(intensity, np.minimum(intensity * chip.hbm_bytes_per_second, peak), style, linewidth=1)
         for row in (row for row in rows if row["chip"] == name):
             (count, marker), colour = _operations(row), f"C{ops.index(row['op'])}"
-            fill = colour if row["contender"].startswith("ours") else "none"
+            fill = colour if row["ours"] else "none"
             axes.plot(
                 count / row["best"]["hbm_bytes"],
                 count / row["best"]["seconds"],

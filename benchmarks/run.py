@@ -21,7 +21,8 @@ PASSES = ("forward", "training")  # Training is the forward pass and the gradien
 
 
 def _row(case: Case, which: str, contender: Contender, **figures: Any) -> Row:
-    return {"op": case.spec.name, "case": case.title, "pass": which, "contender": contender.name, **figures}
+    place = {"op": case.spec.name, "case": case.title, "pass": which}
+    return place | {"contender": contender.name, "ours": contender.is_ours} | figures
 
 
 def _bound(
@@ -41,14 +42,14 @@ def _prepared(contender: Contender, inputs: Keywords) -> Keywords:
 
 
 def best_estimate(case: Case, which: str, contender: Contender, on: str) -> tuple[str, pk.Estimate] | None:
-    """The contender's fastest tiles among those that fit, were it to ask for all of VMEM."""
+    """The contender's fastest tiles, among those that fit in the VMEM that our own kernels may use."""
     inputs = _prepared(contender, case.edit(case.spec.abstract_inputs(case.shape, case.dtype)))
     found = {}
     for label, function in contender.variants.items():
         with chips.targeting(on):
             step, args = _bound(case, which, function, inputs)
         cost = pk.estimate(step, *args, on=on)
-        if cost.vmem_bytes <= chips.TPUS[on].info.vmem_capacity_bytes:
+        if cost.vmem_bytes <= chips.TPUS[on].vmem_budget:
             found[label] = cost
     return min(found.items(), key=lambda item: item[1].seconds, default=None)
 

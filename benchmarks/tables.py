@@ -1,6 +1,7 @@
 """The results as tables."""
 
 import itertools
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 
 from rich import box
@@ -44,6 +45,26 @@ def modelled(op: str, rows: Sequence[Row], chips: Sequence[str]) -> Table:
     for line, by_chip in lines.items():
         counts = [*_counts(by_chip[counted]), by_chip[counted]["tiles"]] if counted in by_chip else [""] * 5
         table.add_row(*line, *counts, *(_time(by_chip[on]) if on in by_chip else "no fit" for on in chips))
+    return table
+
+
+def ratios(op: str, rows: Sequence[Row], chips: Sequence[str]) -> Table:
+    title = f"{op}: our modelled time over the best peer's. Above 1, we lose"
+    table = Table("case", "pass", *chips, title=title, box=box.SIMPLE_HEAD)
+    lines: dict[tuple[str, str], dict[str, str]] = {}
+    for row in rows:
+        lines.setdefault((row["case"], row["pass"]), {})[row["chip"]] = f"{row['ratio']:.2f} {row['peer']}"
+    for line, by_chip in lines.items():
+        table.add_row(*line, *(by_chip.get(on, "") for on in chips))
+    return table
+
+
+def worst_ratios(op: str, rows: Sequence[Row], count: int) -> Table:
+    median = statistics.median(row["ratio"] for row in rows)
+    title = f"{op}: the worst of {len(rows)} modelled ratios to the best peer. Their median is {median:.2f}"
+    table = Table("ratio", "case", "pass", "chip", "peer", title=title, box=box.SIMPLE_HEAD)
+    for row in sorted(rows, key=lambda row: row["ratio"], reverse=True)[:count]:
+        table.add_row(f"{row['ratio']:.2f}", row["case"], row["pass"], row["chip"], row["peer"])
     return table
 
 

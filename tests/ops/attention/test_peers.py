@@ -14,7 +14,8 @@ from pallas_kernels.ops.registry import KERNELS
 from tests.helpers import equations, every_tpu, training_step
 
 SPEC = KERNELS["attention"]
-MAIN, SHORT, WIDE, WINDOWED, *_ = attention.cases()
+MAIN, SHORT, WIDE = map(attention.case, [(1, 8192, 8, 2, 128), (2, 1024, 32, 32, 64), (8, 8192, 32, 32, 256)])
+WINDOWED = attention.case((1, 32768, 8, 2, 128), window=1024)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Counted traffic and modelled time at real sizes. Nothing here is timed."""
 
+import itertools
 import math
 
 import pytest
@@ -8,7 +9,11 @@ import pallas_kernels as pk
 from benchmarks import divergence, run
 from pallas_kernels.core import chips
 
-CASES = {f"{case.spec.name} {case.title}": case for case in divergence.cases() if not case.cpu_sized}
+SHAPES = ((1024, 4096), (2048, 32000), (4096, 50257), (1024, 262144))
+CASES = {
+    f"{name} {shape} {dtype}": divergence.case(name, shape, dtype)
+    for name, shape, dtype in itertools.product(divergence.OPS, SHAPES, ("float32", "bfloat16"))
+}
 # For each pair of logits when every row is near, forward and training.
 MOST_VECTOR_OPS = {"kl_div": (9, 15), "kl_div_with_logits": (62, 107), "jsd": (126, 177)}
 

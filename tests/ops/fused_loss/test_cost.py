@@ -9,7 +9,8 @@ from pallas_kernels.core import chips
 from pallas_kernels.ops.registry import KERNELS
 from tests.helpers import equations, every_tpu, training_step
 
-CROSS_ENTROPY, KL, JSD, _ = (case for case in fused.cases() if not case.cpu_sized)
+CROSS_ENTROPY = fused.cross_entropy_case((4096, 1024, 151936))
+KL, JSD = (fused.distillation_case((4096, 1024, 2048, 151936), beta) for beta in (0.0, 0.5))
 STUDENT, TEACHER = (2 * 4096 * size * 151936 for size in (1024, 2048))
 
 

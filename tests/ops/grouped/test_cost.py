@@ -13,7 +13,8 @@ from pallas_kernels.ops.registry import KERNELS
 from tests.helpers import check, every_tpu, training_step
 
 SPEC = KERNELS["grouped_dense"]
-MAIN, _, DECODE, *_ = grouped.cases()
+MAIN = grouped.case((32768, 2048, 1024, 64))
+DECODE = grouped.case((64, 2048, 1024, 128))
 
 
 def cost(case, which, on):
