@@ -28,6 +28,29 @@ class Ulps(NamedTuple):
     truncation: float = 0  # What a matrix unit drops from its running sum with each product, on average.
 
 
+class Rates(NamedTuple):
+    """What one core of a TPU sustains. `python -m benchmarks.calibration --fit` derives it from real timings."""
+
+    hertz: float  # The default clock rate.
+    hbm_share: float = 0.85  # Of the peak bandwidth.
+    latency_seconds: float = 0.7e-6  # Of a copy.
+    launch_seconds: float = 2e-6  # Of a kernel.
+    mxu_share: float = 0.97  # Of the matrix unit's peak for each cycle.
+    exposed_share: float = 0.2  # Of the other units' work, what the busiest does not hide.
+    # For each register.
+    vector_cycles: float = 0.25
+    transcendental_cycles: float = 1
+    load_cycles: float = 1 / 3
+    store_cycles: float = 1
+    cross_lane_cycles: float = 4
+    # For each of what `Usage` counts under these names.
+    scalar_cycles: float = 0.5
+    branch_cycles: float = 10
+    copy_cycles: float = 30
+    step_cycles: float = 150
+    stretch_cycles: float = 150
+
+
 @dataclasses.dataclass(frozen=True)
 class Chip:
     """A TPU, as one JAX device.
@@ -36,8 +59,8 @@ class Chip:
       name: what users pass as `on`.
       device_kind: what JAX calls it.
       ulps: the errors of its elementary functions.
-      hertz: its clock rate, from XLA's `platform_info.py`.
-      latency_seconds: the latency of a copy from HBM, from the same file.
+      hertz: the clock rate at which its peaks are quoted, from XLA's `platform_info.py`.
+      rates: what it sustains.
       info: JAX's own figures, which are per core. The properties below cover all cores.
       is_known: False if JAX does not know the chip. `info` is then another's, and no kernel can be built for it.
     """
@@ -46,7 +69,7 @@ class Chip:
     device_kind: str
     ulps: Ulps
     hertz: float
-    latency_seconds: float
+    rates: Rates
     info: pltpu.TpuInfo = dataclasses.field(compare=False, repr=False)
     is_known: bool = True
 
@@ -67,6 +90,11 @@ class Chip:
     @property
     def bf16_flops_per_second(self) -> float:
         return self.info.bf16_ops_per_second * self.info.num_cores
+
+    @property
+    def sustained_bytes_per_second(self) -> float:
+        """Between HBM and one core."""
+        return self.info.mem_bw_bytes_per_second * self.rates.hbm_share
 
     @property
     def vector_ops_per_second(self) -> float:
@@ -106,19 +134,26 @@ _V5P_ULPS = Ulps(exp=109.5, exp2=133, expm1=1357.5, log=62, log1p=63, logistic=1
 _V6E_ULPS = Ulps(exp=64.5, exp2=90, expm1=3.5, log=2.5, log1p=3, logistic=65.5, tanh=1.5, reciprocal=1.5)
 _7X_ULPS = Ulps(exp=65, exp2=90, expm1=3.5, log=2.5, log1p=3, logistic=64, tanh=1.5, reciprocal=1.5)
 
+_RATES = {
+    "v5e": Rates(hertz=1.5e9, latency_seconds=1.1e-6),
+    "v5p": Rates(hertz=1.75e9),
+    "v6e": Rates(hertz=1.75e9, hbm_share=1373 / 1640, latency_seconds=0.6e-6),
+    "7x": Rates(hertz=1.9e9, hbm_share=3207 / 3700),
+}
 
-def _tpu(name: str, device_kind: str, ulps: Ulps, *, cores: int, hertz: float, latency_seconds: float) -> Chip:
+
+def _tpu(name: str, device_kind: str, ulps: Ulps, *, cores: int, hertz: float) -> Chip:
     info = pltpu.get_tpu_info_for_chip(pltpu.ChipVersion(name), cores)
-    return Chip(name, device_kind, ulps, hertz, latency_seconds, info)
+    return Chip(name, device_kind, ulps, hertz, _RATES[name], info)
 
 
 TPUS = {
     chip.name: chip
     for chip in (
-        _tpu("v5e", "TPU v5 lite", _V5E_ULPS, cores=1, hertz=1.5e9, latency_seconds=1.1e-6),
-        _tpu("v5p", "TPU v5p", _V5P_ULPS, cores=2, hertz=1.75e9, latency_seconds=0.7e-6),
-        _tpu("v6e", "TPU v6 lite", _V6E_ULPS, cores=1, hertz=1.75e9, latency_seconds=0.6e-6),
-        _tpu("7x", "TPU7x", _7X_ULPS, cores=1, hertz=2.2e9, latency_seconds=0.7e-6),
+        _tpu("v5e", "TPU v5 lite", _V5E_ULPS, cores=1, hertz=1.5e9),
+        _tpu("v5p", "TPU v5p", _V5P_ULPS, cores=2, hertz=1.75e9),
+        _tpu("v6e", "TPU v6 lite", _V6E_ULPS, cores=1, hertz=1.75e9),
+        _tpu("7x", "TPU7x", _7X_ULPS, cores=1, hertz=2.2e9),
     )
 }
 _OTHER_KINDS = {"TPU v5e": "v5e", "TPU v5": "v5p", "TPU v6e": "v6e"}  # More device kinds of the same chips.

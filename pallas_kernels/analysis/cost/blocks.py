@@ -1,29 +1,14 @@
 """Straight-line vector code: what lies between a kernel's branches, loops and waits."""
 
+import collections
 import dataclasses
 from collections.abc import Hashable, Sequence
 
-import numpy as np
-
-from pallas_kernels.analysis.cost import timeline
+from pallas_kernels.analysis.cost import registers, timeline, units
+from pallas_kernels.analysis.cost.registers import Vector
 from pallas_kernels.analysis.cost.usage import NOTHING, Usage
 from pallas_kernels.analysis.walker import Eqn
-from pallas_kernels.core.types import Shape
-
-_STORES = ("addupdate", "swap")
-
-
-@dataclasses.dataclass(eq=False)
-class Vector:
-    """An array in a kernel.
-
-    Attributes:
-      leaves_block: whether it is a result of a branch, or goes into a loop's carry.
-    """
-
-    shape: Shape
-    dtype: np.dtype
-    leaves_block: bool = False
+from pallas_kernels.core.chips import Chip
 
 
 @dataclasses.dataclass(eq=False)
@@ -94,5 +79,19 @@ def _hashable(param: object) -> Hashable:
     return param if isinstance(param, Hashable) else id(param)
 
 
-def priced(pieces, chip):
-    return pieces
+def priced(pieces: Sequence[Piece], chip: Chip) -> list[timeline.Work]:
+    """The work of each piece. Those of one block must come in order."""
+    traffic: dict[Block, registers.Traffic] = collections.defaultdict(registers.Traffic)
+    of_blocks: dict[Block, Usage] = collections.defaultdict(Usage)
+    of_pieces = []
+    for piece in pieces:
+        usage = piece.usage
+        if piece.ops and piece.block not in traffic:
+            usage += Usage(stretches=1)
+        for op in piece.ops:
+            if not op.is_repeat:
+                usage += units.usage_of(op.eqn, chip, in_kernel=True) or NOTHING
+                usage += traffic[piece.block].add(op.eqn, op.operands, op.results)
+        of_blocks[piece.block] += usage
+        of_pieces.append(usage * piece.times)
+    return [timeline.Work(usage, of_blocks[piece.block]) for piece, usage in zip(pieces, of_pieces, strict=True)]

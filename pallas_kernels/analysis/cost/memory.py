@@ -41,7 +41,10 @@ def needed(kernel: Eqn, space: OnChipSpace) -> dict[str, int]:
 
 
 def refs_of(kernel: Eqn) -> list[Aval]:
-    """The types of what a `pallas_call`'s body takes. Of a `pl.core_map`'s operands only the blocks say where they are."""
+    """The types of what a `pallas_call`'s body takes.
+
+    Of a `pl.core_map`'s operands only the blocks say where they are.
+    """
     grid_mapping = kernel.params["grid_mapping"]
     refs = [var.aval for var in walker.inputs(kernel.params["jaxpr"])]
     for position, mapping in enumerate(grid_mapping.block_mappings, grid_mapping.num_index_operands):

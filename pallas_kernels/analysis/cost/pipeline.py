@@ -300,7 +300,7 @@ class Pipeline:
 
         @functools.cache
         def overhead(copies: int) -> Event:
-            usage = Usage(steps=1, blocks=len(self._copied_windows()), copies=copies)
+            usage = Usage(steps=1, copies=copies)
             return timeline.Work(usage, block=usage)
 
         @functools.cache

@@ -9,7 +9,7 @@ import numpy as np
 from pallas_kernels.analysis.cost import timeline
 from pallas_kernels.analysis.cost.scalars import UNKNOWN, Scalar
 from pallas_kernels.analysis.cost.timeline import Event, Route, Semaphore
-from pallas_kernels.analysis.cost.usage import Usage
+from pallas_kernels.analysis.cost.usage import NOTHING, Usage
 from pallas_kernels.core.chips import Chip
 
 Table = dict[int, Scalar]  # The known elements of a buffer, by their flat position.
@@ -126,5 +126,11 @@ class Recorder:
         usages = [total.usage for total in totals]
         self.has_guessed |= any(usage != usages[0] for usage in usages)
         extreme = functools.reduce(lambda a, b: Usage.combine(a, choose, b), usages)
-        correction = (extreme + usages[chosen] * -1).reported()
-        return [*branches[chosen], timeline.Work(correction, block=correction)]
+        lacking = extreme + usages[chosen] * -1
+        counts = Usage(
+            hbm_bytes=lacking.hbm_bytes,
+            matmul_flops=lacking.matmul_flops,
+            vector_ops=lacking.vector_ops,
+            transcendentals=lacking.transcendentals,
+        )
+        return [*branches[chosen], timeline.Work(counts, block=NOTHING)]  # Part of no block, so it takes no time.

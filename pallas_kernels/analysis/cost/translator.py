@@ -1,9 +1,9 @@
 """Translates a kernel's body, or an index map, into a Python function that does its scalar work.
 
 Program ids and the tables in SMEM are known, and so are the scalars that follow from them. That settles which branches
-are taken, how long loops run, and what is copied. Vectors are never computed: `blocks` prices each stretch of them once,
-and the function only tells a `Recorder` which stretch it has reached. A kernel can take a million turns, and plain
-Python is a hundred times as fast as a walk over the jaxpr.
+are taken, how long loops run, and what is copied. Vectors are never computed: `blocks` prices each stretch of them
+once, and the function only tells a `Recorder` which stretch it has reached. A kernel can take a million turns, and
+plain Python is a hundred times as fast as a walk over the jaxpr.
 """
 
 import contextlib
@@ -19,7 +19,8 @@ from jax.typing import ArrayLike
 from pallas_kernels.analysis import kernels, walker
 from pallas_kernels.analysis.cost import blocks, scalars, source, timeline, units, views
 from pallas_kernels.analysis.cost.recorder import Recorder, Table
-from pallas_kernels.analysis.cost.usage import NOTHING, Usage
+from pallas_kernels.analysis.cost.registers import Vector
+from pallas_kernels.analysis.cost.usage import Usage
 from pallas_kernels.analysis.cost.views import View
 from pallas_kernels.analysis.walker import Eqn, Jaxpr, Var
 from pallas_kernels.core.chips import Chip
@@ -35,7 +36,7 @@ class Scalar:
         return self.code
 
 
-# A `Scalar`, a `View` or a `blocks.Vector`. Which one follows from the jaxpr, where mypy cannot see it.
+# A `Scalar`, a `View` or a `Vector`. Which one follows from the jaxpr, where mypy cannot see it.
 Value = Any
 
 _UNKNOWN = Scalar("UNKNOWN")
@@ -139,7 +140,7 @@ class Translator(walker.Walker[Value]):
 
     def constant(self, value: ArrayLike) -> Value:
         if np.ndim(value):
-            return blocks.Vector(np.shape(value), np.result_type(value))
+            return Vector(np.shape(value), np.result_type(value))
         return Scalar(repr(np.asarray(value).item()))
 
     def primitive(self, eqn: Eqn, args: list[Value]) -> Sequence[Value]:
@@ -152,7 +153,7 @@ class Translator(walker.Walker[Value]):
             for view in args:
                 if isinstance(view, View):
                     self._forget(view)
-        if not any(isinstance(x, blocks.Vector) for x in args) and all(map(_is_scalar, eqn.outvars)):
+        if not any(isinstance(x, Vector) for x in args) and all(map(_is_scalar, eqn.outvars)):
             self._count(_SCALAR_OP)
             return [self.opaque() for _ in eqn.outvars]
         return self._on_vectors(eqn, args)
@@ -355,7 +356,7 @@ class Translator(walker.Walker[Value]):
         for variable, value in zip(variables, values, strict=True):
             if isinstance(variable, Scalar):
                 pending.append((variable.code, self._source.assign(self._source.variable(), value.code)))
-            elif isinstance(value, blocks.Vector) and value is not variable:
+            elif isinstance(value, Vector) and value is not variable:
                 value.leaves_block = True
         for target, code in pending:
             self._source.assign(target, code)
@@ -367,7 +368,7 @@ def _is_scalar(var: Var) -> bool:
 
 def _like(var: Var) -> Value:
     """A value of the variable's type, of which nothing is known."""
-    return _UNKNOWN if _is_scalar(var) else blocks.Vector(var.aval.shape, var.aval.dtype)
+    return _UNKNOWN if _is_scalar(var) else Vector(var.aval.shape, var.aval.dtype)
 
 
 def _code(value: Value) -> str:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.analysis import dots, primitives
-from pallas_kernels.analysis.cost.usage import NOTHING, Amount, Usage
+from pallas_kernels.analysis.cost.usage import NOTHING, Usage
 from pallas_kernels.analysis.walker import Eqn, Var
 from pallas_kernels.core.chips import Chip
 from pallas_kernels.core.types import Shape
@@ -24,6 +24,7 @@ _ONE_OP_PER_INPUT = primitives.names("""
     reduce_prod reduce_sum reduce_window_max reduce_window_min reduce_window_sum roll scatter-add scatter-max
     scatter-min scatter-sub transpose
 """)
+_REGISTER = SUBLANES * LANES  # Elements of 32 bits.
 
 
 def usage_of(eqn: Eqn, chip: Chip, in_kernel: bool) -> Usage | None:
@@ -49,23 +50,45 @@ def usage_of(eqn: Eqn, chip: Chip, in_kernel: bool) -> Usage | None:
     return None
 
 
-def busy_seconds(usage: Usage, chip: Chip) -> dict[str, Amount]:
+def busy_seconds(usage: Usage, chip: Chip) -> dict[str, float]:
     """How long `usage` keeps each unit of one core busy, under the names that `Estimate.busy` shows."""
-    vector_ops_per_second = chip.vector_ops_per_second / chip.info.num_cores
-    transcendentals_per_second = SUBLANES * LANES * chip.hertz  # One register per cycle.
+    return {"hbm": usage.hbm_bytes / chip.sustained_bytes_per_second} | _compute_seconds(usage, chip)
+
+
+def _compute_seconds(usage: Usage, chip: Chip) -> dict[str, float]:
+    rates = chip.rates
     return {
-        "hbm": usage.hbm_bytes / chip.info.mem_bw_bytes_per_second,
-        "mxu": usage.mxu_seconds,
-        "vector": usage.vector_ops / vector_ops_per_second,
-        "transcendental": usage.transcendentals / transcendentals_per_second,
+        "mxu": usage.mxu_seconds * chip.hertz / rates.hertz / rates.mxu_share,
+        "vector": usage.vector_ops / _REGISTER * rates.vector_cycles / rates.hertz,
+        "transcendental": usage.transcendentals / _REGISTER * rates.transcendental_cycles / rates.hertz,
+        "loads": usage.loads * rates.load_cycles / rates.hertz,
+        "stores": usage.stores * rates.store_cycles / rates.hertz,
+        "cross-lane": usage.cross_lane * rates.cross_lane_cycles / rates.hertz,
     }
 
 
-def as_straight_line(usage: Usage, chip: Chip) -> Usage:
-    """`usage` with its `compute_seconds` set. Within code that has no branch or loop, the units overlap fully."""
-    busy = busy_seconds(usage, chip)
-    slowest = np.maximum(busy["mxu"], np.maximum(busy["vector"], busy["transcendental"]))
-    return usage + Usage(compute_seconds=slowest)
+def overhead_seconds(usage: Usage, chip: Chip) -> float:
+    """The time of the scalar unit's work, and of filling and draining the other units."""
+    rates = chip.rates
+    cycles = (
+        usage.scalar_ops * rates.scalar_cycles
+        + usage.branches * rates.branch_cycles
+        + usage.copies * rates.copy_cycles
+        + usage.steps * rates.step_cycles
+        + usage.stretches * rates.stretch_cycles
+    )
+    return cycles / rates.hertz
+
+
+def work_seconds(usage: Usage, block: Usage, chip: Chip) -> float:
+    """The time of a part of some straight-line code, in which the busiest unit hides most of the others' work."""
+    overhead = overhead_seconds(usage, chip)
+    busy = _compute_seconds(block, chip).values()
+    if not any(busy):
+        return overhead
+    block_seconds = max(busy) + chip.rates.exposed_share * (sum(busy) - max(busy))
+    share = sum(_compute_seconds(usage, chip).values()) / sum(busy)
+    return overhead + share * block_seconds
 
 
 def _consumed(eqn: Eqn) -> Var:

@@ -16,7 +16,9 @@ from pallas_kernels.analysis.cost import memory
 from pallas_kernels.analysis.walker import Aval
 from pallas_kernels.pallas import tiling
 
-Transform = Any  # One of a `TransformedRef`'s: an indexer, a reshape, a bitcast and so on. JAX keeps the classes private.
+Transform = (
+    Any  # One of a `TransformedRef`'s: an indexer, a reshape, a bitcast and so on. JAX keeps the classes private.
+)
 
 
 class Axis(NamedTuple):
@@ -96,7 +98,9 @@ class View:
         shape = tuple(axis.most for axis in self.axes)
         after = transform.transform_type(jax.core.ShapedArray(shape, self.dtype))
         if after.shape == shape:
-            return dataclasses.replace(self, dtype=after.dtype, offset=self.offset if after.dtype == self.dtype else "UNKNOWN")
+            return dataclasses.replace(
+                self, dtype=after.dtype, offset=self.offset if after.dtype == self.dtype else "UNKNOWN"
+            )
         is_reshape = after.dtype == self.dtype and math.prod(after.shape) == math.prod(shape)
         keeps_track = is_reshape and self.axes == contiguous(shape)
         axes = list(contiguous(after.shape))
