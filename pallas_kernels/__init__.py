@@ -2,7 +2,7 @@
 
 from pallas_kernels.analysis.compiler.preflight import preflight
 from pallas_kernels.analysis.cost.estimator import estimate
-from pallas_kernels.analysis.cost.result import Estimate
+from pallas_kernels.analysis.cost.result import Estimate, Line
 from pallas_kernels.analysis.findings import Finding, Findings
 from pallas_kernels.analysis.numerics.audit import audit
 from pallas_kernels.analysis.numerics.emulator import emulate
@@ -31,6 +31,7 @@ __all__ = [
     "Findings",
     "FusedLossConfig",
     "GroupedConfig",
+    "Line",
     "PrecisionPolicy",
     "QuantizedWeights",
     "attention",

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import itertools
 import sysconfig
 import traceback
 from collections.abc import Hashable, Iterator, Sequence
@@ -75,11 +76,17 @@ class Findings:
 
 def at(path: EqnPath, kind: str, message: str, fix: str) -> Finding:
     """A finding at the line that made the last equation of `path`, or that called the tool if `path` is empty."""
-    frames = [frame for frame in _call_stack(path) if not frame.file.startswith(_MACHINERY)]
-    innermost = frames[0]
-    users = next((frame for frame in frames if not frame.file.startswith(_LIBRARIES)), innermost)
+    innermost = next(_shown_frames(path))
+    users = place(path)
     inside = None if users == innermost else innermost.abbreviated()
     return Finding(kind, message, fix, users.file, users.line, inside)
+
+
+def place(path: EqnPath) -> "Place":
+    """The line of the user's own code that leads to the last equation of `path`."""
+    frames = _shown_frames(path)
+    innermost = next(frames)
+    return next((x for x in itertools.chain([innermost], frames) if not x.file.startswith(_LIBRARIES)), innermost)
 
 
 def distinct(findings: Sequence[Finding]) -> list[Finding]:
@@ -90,16 +97,25 @@ def distinct(findings: Sequence[Finding]) -> list[Finding]:
     return list(first.values())
 
 
-class _Frame(NamedTuple):
+class Place(NamedTuple):
+    """A line of code."""
+
     file: str
     line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
 
     def abbreviated(self) -> str:
         """With only the file's name and the two folders above it."""
         return f"{'/'.join(Path(self.file).parts[-3:])}:{self.line}"
 
 
-def _call_stack(path: EqnPath) -> Iterator[_Frame]:
+def _shown_frames(path: EqnPath) -> Iterator[Place]:
+    return (frame for frame in _call_stack(path) if not frame.file.startswith(_MACHINERY))
+
+
+def _call_stack(path: EqnPath) -> Iterator[Place]:
     """The call stack, innermost first, down to the line that called the tool.
 
     A nested jaxpr may be cached from another caller, so its frames end where its tracing began, and go on with those
@@ -110,6 +126,6 @@ def _call_stack(path: EqnPath) -> Iterator[_Frame]:
         for frame in recorded.frames if recorded else ():
             if frame.function_name.startswith("trace_to_jaxpr"):
                 break
-            yield _Frame(frame.file_name, frame.line_num)
+            yield Place(frame.file_name, frame.line_num)
     for frame, line in traceback.walk_stack(inspect.currentframe()):
-        yield _Frame(frame.f_code.co_filename, line)
+        yield Place(frame.f_code.co_filename, line)

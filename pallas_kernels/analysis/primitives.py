@@ -19,7 +19,15 @@ MOVES = names("""
 SUMS = names("cumsum reduce_sum reduce_window_sum scatter-add scatter-sub")
 DOTS = names("conv_general_dilated dot_general ragged_dot_general")
 COLLECTIVE_SUMS = names("psum psum_invariant reduce_scatter")
-COLLECTIVES = COLLECTIVE_SUMS | names("all_gather all_gather_invariant all_to_all pmax pmin ppermute ragged_all_to_all")
+COLLECTIVES = COLLECTIVE_SUMS | names("""
+    all_gather all_gather_invariant all_gather_reduced all_to_all pmax pmin ppermute ragged_all_to_all unreduced_psum
+    unreduced_reduce_scatter
+""")
+# These give back their operands, and change at most how they are typed or placed.
+ANNOTATIONS = names("""
+    as_invariant copy device_put name pcast preduced pvary reduced_vary_cast sharding_constraint stop_gradient
+    vary_unreduced_cast vary_unreduced_cast_p
+""")
 
 
 class OpsPerElement(NamedTuple):

@@ -4,6 +4,7 @@ Each function imports what it needs itself. When a new JAX renames something, on
 """
 
 import contextlib
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+from jax.experimental.pallas import tpu as pltpu
 from jax.extend import core
 from jax.typing import DTypeLike
 
@@ -33,6 +35,19 @@ def without_dead_code(closed: Jaxpr) -> Jaxpr:
     num_consts = len(closed.consts)
     body = body.replace(constvars=body.invars[:num_consts], invars=body.invars[num_consts:])
     return core.ClosedJaxpr(body, closed.consts)
+
+
+@contextlib.contextmanager
+def tpu_info_from(device: Callable[[], jax.sharding.AbstractDevice | None]) -> Iterator[None]:
+    """A context in which `pltpu.get_tpu_info` describes `device()`, if there is one, and not the mesh's devices."""
+    module = sys.modules[pltpu.TpuInfo.__module__]
+
+    def replaced(name: str, attribute: str) -> contextlib.AbstractContextManager[object]:
+        real = getattr(module, name)
+        return mock.patch.object(module, name, lambda: getattr(device(), attribute, None) or real())
+
+    with replaced("get_device_kind", "device_kind"), replaced("get_num_device_cores", "num_cores"):
+        yield
 
 
 def last_kernel_raced() -> bool:

@@ -1,13 +1,15 @@
 """Traces a user's call to a jaxpr, whatever its arguments hold besides arrays."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
 from jaxtyping import PyTree
 
+from pallas_kernels.analysis import disguise
 from pallas_kernels.analysis.walker import Jaxpr
-from pallas_kernels.core import calls
+from pallas_kernels.core import calls, chips
 from pallas_kernels.core.types import HostOrDeviceArray
 
 Argument = HostOrDeviceArray | jax.ShapeDtypeStruct
@@ -33,11 +35,20 @@ class Traced(NamedTuple):
       jaxpr: the call as a function of `arrays`.
       arrays: the arrays among its arguments.
       output_tree: makes `Outputs` of the jaxpr's outputs.
+      updated: the positions in `arrays` of those that the call replaces in its own arguments.
     """
 
     jaxpr: Jaxpr
     arrays: list[Argument]
     output_tree: jax.tree_util.PyTreeDef
+    updated: set[int]
+
+
+@contextlib.contextmanager
+def for_chip(on: str, emulated: bool = False) -> Iterator[None]:
+    """A context in which both our ops and the user's own code are traced as on a TPU, or on "h100"."""
+    with chips.targeting_if_tpu(on, emulated), disguise.as_chip(on):
+        yield
 
 
 def trace(fn: Callable[..., PyTree], *args: PyTree, **kwargs: PyTree) -> Traced:
@@ -57,4 +68,5 @@ def trace(fn: Callable[..., PyTree], *args: PyTree, **kwargs: PyTree) -> Traced:
         return Outputs(result, updates)
 
     jaxpr, shapes = jax.make_jaxpr(flat, return_shape=True)(arrays)
-    return Traced(jaxpr, list(arrays.values()), jax.tree.structure(shapes))
+    updated = {number for number, position in enumerate(arrays) if position in shapes.updates}
+    return Traced(jaxpr, list(arrays.values()), jax.tree.structure(shapes), updated)

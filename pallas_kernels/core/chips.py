@@ -65,6 +65,15 @@ class Chip:
         return self.info.mem_bw_bytes_per_second * self.info.num_cores
 
     @property
+    def hbm_capacity_bytes(self) -> int:
+        return self.info.hbm_capacity_bytes * self.info.num_cores
+
+    @property
+    def link_bytes_per_second(self) -> float:
+        """Of one ICI link, each way. From "How to Scale Your Model"; 7x's is from third parties' reports."""
+        return {"v5e": 45e9, "v5p": 90e9, "v6e": 90e9, "7x": 100e9}[self.name]
+
+    @property
     def bf16_flops_per_second(self) -> float:
         return self.info.bf16_ops_per_second * self.info.num_cores
 

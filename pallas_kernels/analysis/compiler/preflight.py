@@ -1,17 +1,19 @@
-"""Says why a function's kernels would not compile or fit on a TPU."""
+"""Says why a function would not compile or fit on a TPU."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax
-import numpy as np
 from jaxtyping import PyTree
 
-from pallas_kernels.analysis import findings, primitives, private, tracing, walker
-from pallas_kernels.analysis.compiler import hazards, lowering
-from pallas_kernels.analysis.cost import estimator, memory, pipeline
-from pallas_kernels.analysis.cost.lazy_values import LazyValue
+from pallas_kernels.analysis import findings, primitives, readable, tracing, walker
+from pallas_kernels.analysis.compiler import grids, hazards, lowering
+from pallas_kernels.analysis.compiler.grids import Problem
+from pallas_kernels.analysis.cost import estimator, liveness, memory, pipeline, pricing, schedule
+from pallas_kernels.analysis.cost.lazy_values import Unknown
+from pallas_kernels.analysis.cost.pricing import Cases
+from pallas_kernels.analysis.cost.stand_ins import Choice
+from pallas_kernels.analysis.cost.tally import Tally
 from pallas_kernels.analysis.findings import Finding, Findings
 from pallas_kernels.analysis.walker import Eqn, EqnPath, Jaxpr
 from pallas_kernels.core import chips
@@ -34,16 +36,16 @@ def preflight(fn: Callable[..., PyTree], *args: PyTree, on: str = "v6e", **kwarg
       **kwargs: its keyword arguments.
 
     Returns:
-      Each reason why it would not compile or fit, with its line and a fix. A failure to lower comes first.
+      Each reason why it would not compile, fit or write its outputs properly, with its line and a fix. A failure to
+      lower comes first.
 
     Raises:
-      ValueError: if `on` is unknown, or a kernel has more than 4,194,304 grid steps.
+      ValueError: if `on` is unknown.
     """
     chip = chips.named(on)
-    with chips.targeting(on):
+    with tracing.for_chip(on):
         traced = tracing.trace(fn, *args, **kwargs)
-    checker = _KernelChecker(chip)
-    checker.estimate(private.without_dead_code(private.expanded(traced.jaxpr)), traced.arrays)
+    checker = _Checker(estimator.read(traced, chip), chip)
     return Findings(on, findings.distinct([*_lowering_failures(traced, checker.kernels, on), *checker.found]))
 
 
@@ -76,7 +78,8 @@ def _not_interpreted(eqn: Eqn) -> Eqn:
 def _lower_program(traced: tracing.Traced, on: str) -> None:
     jaxpr = walker.rewrite(traced.jaxpr, _not_interpreted)
     program = functools.partial(jax.core.eval_jaxpr, walker.body_of(jaxpr), walker.consts_of(jaxpr))
-    lowering.lower(program, *traced.arrays, on=on)
+    with tracing.for_chip(on):
+        lowering.lower(program, *traced.arrays, on=on)
 
 
 def _lower_kernel(kernel: Eqn, on: str) -> None:
@@ -95,103 +98,103 @@ def _lowers(kernel: Eqn, on: str) -> bool:
 # What lowering does not check.
 
 
-class _Problem(NamedTuple):
-    """A finding about a whole kernel, before that kernel's name and place are added."""
+class _Checker(pricing.Pricer):
+    """Checks a program. Each kernel is checked once by itself, and again with each table that pricing would follow.
 
-    kind: str
-    message: str
-    fix: str
+    Attributes:
+      found: the findings.
+      kernels: every kernel, since one in a branch is compiled whether or not that is taken.
+    """
+
+    most_tables = 16
+
+    def __init__(self, program: estimator.Program, chip: chips.Chip) -> None:
+        super().__init__(chip)
+        self._jaxpr = program.jaxpr
+        self.found = list(_hbm_findings(program.peak, chip))
+        self.kernels = [kernel.path for kernel in schedule.kernels(program.schedule)]
+        for kernel in schedule.kernels(program.schedule):
+            self._report(kernel.path, _memory_problems(kernel.path[-1], chip))
+            self.call(kernel, scalars={}, has_stand_ins=False)
+            self.found += hazards.find(kernel.path, chip)
+        self.price(program.schedule, program.mesh)
+        self.found += _unseen_findings(program.opaque)
+
+    def _report(self, kernel: EqnPath, problems: Iterable[Problem]) -> None:
+        name = pipeline.kernel_name(kernel[-1])
+        self.found += [findings.at(kernel, x.kind, f"{name}: {x.message}", x.fix) for x in problems]
+
+    def bounded(
+        self, price: pricing.Price, what: str, unknowns: Sequence[Unknown], eqn: Eqn, cases: Cases, chosen: Choice
+    ) -> Tally:
+        """A fault under stand-ins would say nothing of the real values."""
+        return price(cases, chosen)
+
+    def call(self, kernel: schedule.Kernel, scalars: pricing.Scalars, has_stand_ins: bool) -> Tally:
+        eqn = kernel.path[-1]
+        try:
+            call = pipeline.Pipeline(eqn, scalars, self.chip, worst_case=True)
+        except ValueError:
+            message = f"its blocks were not checked, since its grid has more than {pipeline.MOST_STEPS:,} steps."
+            self._report(kernel.path, [Problem("unseen", message, "Check it on a smaller input.")])
+            return Tally()
+        is_grid_known = all(
+            position in scalars for position in range(eqn.params["grid_mapping"].num_dynamic_grid_bounds)
+        )
+        self._report(kernel.path, grids.problems(call, is_grid_known, _caller(kernel.path, self._jaxpr)))
+        return Tally()
 
 
-class _KernelChecker(estimator.Estimator):
-    """Checks each kernel instead of counting it. The estimator's walk finds them, with the tables that steer them."""
+def _caller(kernel: EqnPath, program: Jaxpr) -> Jaxpr:
+    """The jaxpr that holds a kernel's equation."""
+    candidates = walker.nested(kernel[-2]) if len(kernel) > 1 else [program]
+    return next(x for x in candidates if any(eqn.outvars == kernel[-1].outvars for eqn in walker.body_of(x).eqns))
 
-    def __init__(self, chip: chips.Chip) -> None:
-        super().__init__(chip, worst_case=True)
-        self.found: list[Finding] = []
-        self.kernels: list[EqnPath] = []
 
-    def branches(self, eqn: Eqn, which: LazyValue | None) -> Sequence[Jaxpr]:
-        """A branch is compiled whether or not it is taken."""
-        return walker.branches(eqn, self.chip.name)
-
-    def kernel(self, call: pipeline.Pipeline) -> None:
-        self.kernels.append(self.path)
-        problems = list(_memory_problems(call.kernel, self.chip))
-        for window in call.windows:
-            problems += _block_problems(window, call.num_steps)
-        name = pipeline.kernel_name(call.kernel)
-        for problem in problems:
-            self.found.append(findings.at(self.path, problem.kind, f"{name}: {problem.message}", problem.fix))
-        self.found += hazards.find(self.path, self.chip)
-
-    def primitive(self, eqn: Eqn, args: list[estimator.XlaValue]) -> Sequence[estimator.XlaValue]:
-        name = eqn.primitive.name
-        inside = {inner.primitive.name for inner in walker.equations_inside(eqn)}
+def _unseen_findings(opaque: Sequence[EqnPath]) -> Iterator[Finding]:
+    for path in opaque:
+        name = path[-1].primitive.name
+        inside = {inner.primitive.name for inner in walker.equations_inside(path[-1])}
         hides_kernel = "pallas_call" in inside or not inside.isdisjoint(_OTHER_KERNELS)
         if primitives.is_foreign(name) or name in _OTHER_KERNELS or hides_kernel:
-            message = f"What `{name}` runs was not checked."
-            self.found.append(findings.at(self.path, "unseen", message, "Check that code separately."))
-        return super().primitive(eqn, args)
+            yield findings.at(path, "unseen", f"What `{name}` runs was not checked.", "Check that code separately.")
 
 
-def _memory_problems(kernel: Eqn, chip: chips.Chip) -> Iterator[_Problem]:
+def _hbm_findings(peak: liveness.Peak, chip: chips.Chip) -> Iterator[Finding]:
+    """The finding is at the line that makes the largest array."""
+    if peak.nbytes <= chip.hbm_capacity_bytes:
+        return
+    message = (
+        f"A device needs about {readable.memory(peak.nbytes)} of HBM at once, and {chip.name} has "
+        f"{readable.memory(chip.hbm_capacity_bytes)}. Arguments take {readable.memory(peak.argument_bytes)}"
+    )
+    if peak.largest_path:
+        message += f", and the largest other array, which is made here, {readable.memory(peak.largest_bytes)}"
+    fix = (
+        "Shard it over more devices, or use a smaller batch, jax.checkpoint or donate_argnums. For logits, use a fused "
+        "loss such as pk.linear_cross_entropy."
+    )
+    yield findings.at(peak.largest_path, "hbm", f"{message}.", fix)
+
+
+def _memory_problems(kernel: Eqn, chip: chips.Chip) -> Iterator[Problem]:
     capacity = chip.info.vmem_capacity_bytes
     limit = memory.vmem_limit(kernel, chip)
     if limit > capacity:
         message = f"it asks for {_mib(limit)} of VMEM, and {chip.name} has {_mib(capacity)}."
-        yield _Problem("vmem", message, "Lower vmem_limit_bytes.")
+        yield Problem("vmem", message, "Lower vmem_limit_bytes.")
     vmem_fix = f"Use smaller blocks, or raise vmem_limit_bytes towards {_mib(capacity)}."
     yield from _overflow(kernel, "vmem", min(limit, capacity), vmem_fix)
     yield from _overflow(kernel, "smem", chip.info.smem_capacity_bytes, "Keep scalar operands to small tables.")
 
 
-def _overflow(kernel: Eqn, space: memory.OnChipSpace, limit: int, fix: str) -> Iterator[_Problem]:
+def _overflow(kernel: Eqn, space: memory.OnChipSpace, limit: int, fix: str) -> Iterator[Problem]:
     uses = memory.needed(kernel, space)
     total = sum(uses.values())
     if total > limit:
         parts = ", ".join(f"{use} {_mib(size)}" for use, size in uses.items() if size)
-        yield _Problem(space, f"it needs {_mib(total)} of {space.upper()} ({parts}); the limit is {_mib(limit)}.", fix)
+        yield Problem(space, f"it needs {_mib(total)} of {space.upper()} ({parts}); the limit is {_mib(limit)}.", fix)
 
 
 def _mib(size: int) -> str:
     return f"{size / tiling.MIB:.1f} MiB"
-
-
-def _block_problems(window: pipeline.Window, num_steps: int) -> Iterator[_Problem]:
-    operand = window.mapping.origin
-    if _splits_a_1d_register(window):
-        message = f"the 1-D block of {operand} is not a whole number of registers."
-        yield _Problem("1d-block", message, "Make the array 2-D.")
-
-    # A block with padding may begin outside the array.
-    is_padded = any(any(getattr(dim, "padding", ())) for dim in window.mapping.block_shape)
-    if not window.is_known or num_steps == 0 or is_padded:
-        return
-    if _leaves_array(window):
-        message = f"the index map of {operand} leaves the array."
-        yield _Problem("block-index", message, "Clamp the index, or shorten the grid.")
-    if window.is_output and _revisits_a_block(window, num_steps):
-        message = f"it leaves a block of {operand} and later returns to it."
-        yield _Problem("output-revisit", message, "Put reduction axes last.")
-
-
-def _splits_a_1d_register(window: pipeline.Window) -> bool:
-    shape = window.mapping.array_aval.shape
-    if len(shape) != 1 or memory.space_of(window.mapping.block_aval) != "vmem":
-        return False
-    (size,) = window.sizes
-    return size < shape[0] and size % (tiling.SUBLANES * tiling.LANES) != 0
-
-
-def _leaves_array(window: pipeline.Window) -> bool:
-    axes = zip(window.known_starts, window.mapping.array_aval.shape, strict=True)
-    return any(starts.min() < 0 or starts.max() >= max(size, 1) for starts, size in axes)
-
-
-def _revisits_a_block(window: pipeline.Window, num_steps: int) -> bool:
-    if not window.starts:  # A scalar.
-        return False
-    arrivals = window.moves(np.arange(num_steps), if_unknown=False)
-    visits = np.stack(window.known_starts, axis=1)[arrivals]
-    return len(np.unique(visits, axis=0)) < len(visits)

@@ -12,7 +12,6 @@ from pallas_kernels.analysis.findings import Finding, Findings
 from pallas_kernels.analysis.numerics import audit_facts
 from pallas_kernels.analysis.numerics.audit_facts import Accumulator, Facts, either, is_narrow
 from pallas_kernels.analysis.walker import Eqn, EqnPath, Jaxpr, Var
-from pallas_kernels.core import chips
 
 
 def audit(fn: Callable[..., PyTree], *args: PyTree, on: str = "v6e", **kwargs: PyTree) -> Findings:
@@ -31,7 +30,7 @@ def audit(fn: Callable[..., PyTree], *args: PyTree, on: str = "v6e", **kwargs: P
     Raises:
       ValueError: if `on` is unknown.
     """
-    with chips.targeting_if_tpu(on):
+    with tracing.for_chip(on):
         jaxpr = private.expanded(tracing.trace(fn, *args, **kwargs).jaxpr)
     auditor = _Auditor(on)
     auditor.walk(jaxpr, _inputs(jaxpr))

@@ -42,7 +42,7 @@ def emulate(fn: Callable[..., PyTree], on: str = "v6e") -> Callable[..., PyTree]
 
     @functools.wraps(fn, updated=())
     def emulated(*args: PyTree, **kwargs: PyTree) -> PyTree:
-        with chips.targeting_if_tpu(on, emulated=True):
+        with tracing.for_chip(on, emulated=True):
             traced = tracing.trace(fn, *args, **kwargs)
         # What `fn` closes over may be differentiated too, so it becomes an argument.
         inputs = (*walker.consts_of(traced.jaxpr), *traced.arrays)
