@@ -1,83 +1,102 @@
-"""Compares the model with real TPU timings: python -m benchmarks.calibration TOKAMAX_WHEEL.
+"""Compares the cost model with the real TPU timings that tokamax ships: python -m benchmarks.calibration.
 
-The timings are those that tokamax (openxla/tokamax, Apache-2.0) ships in its tuning caches. Its kernels descend from
-JAX's megablox and splash, which are modelled here in their place, at the same shapes and tiles.
+The rates in `core/chips.py` are fitted on one half of the timings, and the table is of the other. It needs the
+`tokamax` extra. See docs/calibration.md.
 """
 
-import json
-import re
+import itertools
 import statistics
-import zipfile
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import jax
 import numpy as np
+from absl import flags
+from rich import box
 from rich.console import Console
 from rich.table import Table
 
 import pallas_kernels as pk
+from pallas_kernels.core import chips
 from pallas_kernels.testing.command import Command
 
-from . import peers
+from . import fitting, timings, tokamax_kernels
+from .timings import Half, Timing
 
-_FOLDERS = {"v5e": "tpu_v5_lite", "v5p": "tpu_v5", "v6e": "tpu_v6_lite", "7x": "tpu7x"}
-_MOST_ENTRIES = 12
-Model = Callable[[dict[str, Any], dict[str, Any], str], float | None]
+T = TypeVar("T")
 
-
-def _arrays(call: dict[str, Any], *names: str) -> list[jax.ShapeDtypeStruct] | None:
-    """The named arguments, if all are plain bfloat16."""
-    found = [re.fullmatch(r"bf16\[([\d,]+)\]", str(call[name])) for name in names]
-    arrays = [jax.ShapeDtypeStruct(tuple(map(int, x[1].split(","))), "bfloat16") for x in found if x]
-    return arrays if len(arrays) == len(names) else None
+MOST_MEDIAN_ERROR = 0.10
+NEAR = 0.25  # Nine in ten should be at most this far off.
 
 
-def _grouped(call: dict[str, Any], tiles: dict[str, Any], on: str) -> float | None:
-    arrays, sizes = _arrays(call, "lhs", "rhs"), call["group_sizes"]
-    if not arrays or call["ragged_dot_dimension_numbers"]["dot_dimension_numbers"][0] != [[1], [1]]:
-        return None
-    if isinstance(sizes, dict):  # Only the total is recorded: assume equal groups.
-        sizes = [sizes["total_size"] // sizes["num_groups"]] * sizes["num_groups"]
-    kernel = peers.megablox((tiles["tile_m"], tiles["tile_k"], tiles["tile_n"]))
-    return pk.estimate(kernel, *arrays, np.array(sizes, np.int32), on=on).seconds
+def ratio(timing: Timing) -> float:
+    """Modelled over measured time."""
+    function, args = timings.rebuilt(timing)
+    return pk.estimate(function, *args, on=timing.on).seconds / timing.seconds
 
 
-def _attention(call: dict[str, Any], tiles: dict[str, Any], on: str) -> float | None:
-    arrays, mask = _arrays(call, "q", "k", "v"), call["mask"]
-    plain_causal = mask.pop("causal_mask", None) == {"offset": 0, "window_size": None} and not any(mask.values())
-    if not arrays or not plain_causal or tiles["block_q"] != tiles["block_kv"] or arrays[0].ndim != 4:
-        return None
-    kernel = peers.splash(arrays[0].shape[2], arrays[0].shape[1], tiles["block_q"], compute=tiles["block_kv_compute"])
-    return pk.estimate(lambda *x: jax.vmap(kernel)(*(a.swapaxes(1, 2) for a in x)), *arrays, on=on).seconds
+def each(function: Callable[[Timing], T], kernel: str, on: str, half: Half, size: int) -> Iterator[T]:
+    """`function` of a sample of timings, without those that this version of tokamax refuses to run."""
+    for timing in timings.sample(kernel, on, half, size):
+        try:
+            yield function(timing)
+        except NotImplementedError:
+            continue
+    jax.clear_caches()  # Hundreds of traced kernels would fill the memory.
 
 
-def ratios(cache: dict[str, Any], model: Model, on: str) -> Iterator[float]:
-    """Modelled over measured time, for the first entries that the model's kernel can run."""
-    count = 0
-    for call, tunings in cache.items():
-        times = {tiles: statistics.median(x["evaluation_times_ms"]) for tiles, x in tunings.items()}
-        best = min(times, key=times.__getitem__, default=None)
-        if best and count < _MOST_ENTRIES and (seconds := model(json.loads(call), json.loads(best), on)):
-            count += 1
-            yield seconds * 1e3 / times[best]
+def summary(ratios: Sequence[float]) -> list[str]:
+    """The cells of one row of the table."""
+    errors = np.abs(np.array(ratios) - 1)
+    near = np.mean(errors <= NEAR)
+    is_met = np.median(errors) <= MOST_MEDIAN_ERROR and near >= 0.9
+    figures = f"{statistics.median(ratios):.2f}", f"{np.median(errors):.0%}", f"{near:.0%}"
+    return [str(len(ratios)), *figures, "met" if is_met else "missed"]
 
 
-def main(wheel: str) -> None:
-    table = Table("kernel", "chip", "timings", "lowest", "median", "highest", title="Modelled time / measured time")
-    with zipfile.ZipFile(wheel) as archive:
-        for name, model in (("ragged_dot", _grouped), ("flash_attention", _attention)):
-            for on, folder in _FOLDERS.items():
-                path = f"tokamax/data/autotuning/{folder}/pallas_mosaic_tpu_{name}.json"
-                if path in archive.namelist() and (found := list(ratios(json.loads(archive.read(path)), model, on))):
-                    figures = (f"{x:.2f}" for x in (min(found), statistics.median(found), max(found)))
-                    table.add_row(name, on, str(len(found)), *figures)
-    Console().print(table)
+def report(kernels: Sequence[str], tpus: Sequence[str], half: Half, size: int) -> Table:
+    """One row for each kernel and chip that has timings, and one for all Pallas kernels and all XLA baselines."""
+    columns = "Kernel", "Chip", "Timings", "Modelled / measured", "Median error", f"Within {NEAR:.0%}", "Target"
+    table = Table(*columns, box=box.MARKDOWN)
+    pooled: dict[str, list[float]] = {}
+    for kernel, on in itertools.product(kernels, tpus):
+        if ratios := list(each(ratio, kernel, on, half, size)):
+            table.add_row(kernel, on, *summary(ratios))
+            pooled.setdefault("all XLA baselines" if timings.is_xla(kernel) else "all kernels", []).extend(ratios)
+    for name, ratios in pooled.items():
+        table.add_row(name, "all", *summary(ratios))
+    return table
+
+
+def fitted(kernels: Sequence[str], tpus: Sequence[str], size: int) -> dict[str, chips.Rates]:
+    """Each chip's rates. The XLA baselines take no part, since their errors are those of guessing XLA's fusions."""
+    recordings = [
+        recording
+        for kernel, on in itertools.product(kernels, tpus)
+        if not timings.is_xla(kernel)
+        for recording in each(fitting.record, kernel, on, "fit", size)
+    ]
+    return fitting.fit(recordings)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    command = Command("benchmarks.calibration", __doc__)
+    own = command.flags
+    kernels = flags.DEFINE_multi_enum("kernel", None, list(timings.SOURCES), "Only this kernel.", flag_values=own)
+    tpus = flags.DEFINE_multi_enum("on", None, list(chips.TPUS), "Only this chip.", flag_values=own)
+    size = flags.DEFINE_integer("size", 20, "The most timings of one kernel and chip.", lower_bound=1, flag_values=own)
+    half = flags.DEFINE_enum("half", "held out", ["held out", "fit"], "The half to report on.", flag_values=own)
+    fit = flags.DEFINE_bool("fit", False, "Fit the rates, and print those in place of the table.", flag_values=own)
+    command.parse(argv)
+    if not tokamax_kernels.is_installed():
+        command.refuse('expected tokamax, which needs Python 3.12: pip install ".[tokamax]"')
+
+    chosen = kernels.value or list(timings.SOURCES), tpus.value or list(chips.TPUS)
+    if fit.value:
+        Console().print(fitted(*chosen, size.value))
+    else:
+        Console(width=120).print(report(*chosen, "fit" if half.value == "fit" else "held out", size.value))
 
 
 if __name__ == "__main__":
-    command = Command("benchmarks.calibration", __doc__)
-    wheels = command.parse(None, positional=True)
-    if len(wheels) != 1:
-        command.refuse("expected the path of one tokamax wheel")
-    main(*wheels)
+    main()

@@ -73,6 +73,11 @@ SOURCES = {
 }
 
 
+def is_xla(kernel: str) -> bool:
+    """Whether a key of `SOURCES` is a baseline with no Pallas kernel in it."""
+    return kernel.startswith("XLA")
+
+
 class Timing(NamedTuple):
     """One entry of a cache.
 

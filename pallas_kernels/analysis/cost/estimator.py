@@ -184,7 +184,8 @@ class Estimator(walker.Walker[XlaValue]):
         self._region.unfused = NOTHING
         on_one_core = units.busy_seconds(usage, self.chip)
         busy = {unit: float(seconds) / self.chip.info.num_cores for unit, seconds in on_one_core.items()}
-        self._region.work.append(schedule.Fusion(path or self.path, result.from_usage(usage, max(busy.values()), busy)))
+        estimate = result.from_usage(usage, units.fusion_seconds(usage, self.chip), busy)
+        self._region.work.append(schedule.Fusion(path or self.path, estimate, usage))
 
     def _store(self, variables: Sequence[Var], values: Sequence[XlaValue]) -> None:
         """Writes out those values that are not in HBM yet. From then on they are read from there."""

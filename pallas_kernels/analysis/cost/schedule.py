@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from pallas_kernels.analysis.cost.lazy_values import Index, LazyValue
 from pallas_kernels.analysis.cost.result import Estimate
+from pallas_kernels.analysis.cost.usage import NOTHING, Usage
 from pallas_kernels.analysis.walker import EqnPath
 
 
@@ -16,6 +17,7 @@ class Fusion:
 
     path: EqnPath
     estimate: Estimate
+    usage: Usage = NOTHING  # What the estimate was made from, for fitting the rates.
 
     @property
     def indices(self) -> frozenset[Index]:

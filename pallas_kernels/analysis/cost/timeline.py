@@ -67,7 +67,7 @@ class Cost(NamedTuple):
     Attributes:
       usage: the sum over its cores.
       seconds: the modelled time, which is that of its slower core.
-      busy: the seconds for which each unit of that core works.
+      busy: the seconds for which each unit of its busier core works.
     """
 
     usage: Usage
@@ -84,11 +84,15 @@ class Totals(NamedTuple):
 
 def cost(cores: Sequence[Sequence[Event]], chip: Chip) -> Cost:
     """The cost of a kernel, given the events of each core."""
-    usages = [totals(events, chip).usage for events in cores]
-    times = [seconds(events, chip) for events in cores]
-    slowest = usages[times.index(max(times))]
-    busy = units.busy_seconds(slowest, chip) | {"steps": units.overhead_seconds(slowest, chip)}
-    return Cost(sum(usages, NOTHING), max(times) + chip.rates.launch_seconds, busy)
+    of_cores = [totals(events, chip) for events in cores]
+    busiest = max(of_cores, key=lambda core: core.serial_seconds).usage
+    busy = units.busy_seconds(busiest, chip) | {"steps": units.overhead_seconds(busiest, chip)}
+    return Cost(sum((core.usage for core in of_cores), NOTHING), kernel_seconds(cores, chip), busy)
+
+
+def kernel_seconds(cores: Sequence[Sequence[Event]], chip: Chip) -> float:
+    """The time of a kernel, given the events of each core."""
+    return chip.rates.launch_seconds + max(seconds(events, chip) for events in cores)
 
 
 def totals(events: Sequence[Event], chip: Chip) -> Totals:

@@ -67,6 +67,11 @@ def _compute_seconds(usage: Usage, chip: Chip) -> dict[str, float]:
     }
 
 
+def fusion_seconds(usage: Usage, chip: Chip) -> float:
+    """The time of one of XLA's fusions, which all cores share."""
+    return max(busy_seconds(usage, chip).values()) / chip.info.num_cores
+
+
 def overhead_seconds(usage: Usage, chip: Chip) -> float:
     """The time of the scalar unit's work, and of filling and draining the other units."""
     rates = chip.rates
