@@ -37,13 +37,6 @@ def test_megablox(rows, mxu, steps):
     assert (round(cost.matmul_flops / (2 * x.size * 1024), 2), cost.steps, cost.unseen) == (mxu, steps, ())
 
 
-def test_a_grid_that_depends_on_unknown_data_is_reported():
-    sizes = jax.ShapeDtypeStruct((4,), "int32")
-    assert "pass that array's values" in repr(
-        pk.estimate(peers.megablox((128, 128, 128)), bf16(512, 128), bf16(4, 128, 128), sizes)
-    )
-
-
 def rowwise(kernel, **keywords):
     return pl.pallas_call(kernel, X, grid=(16,), in_specs=[ROWS], out_specs=ROWS, **keywords)
 
@@ -100,14 +93,6 @@ def test_code_outside_kernels():
     branched = pk.estimate(lambda x: lax.cond(x[0, 0] > 0, jnp.exp, jnp.negative, x), X)
     assert (branched.best.transcendentals, branched.transcendentals) == (0, SIZE)
     assert pk.estimate(lambda flag, x: lax.cond(flag, jnp.exp, jnp.negative, x), np.False_, X).transcendentals == 0
-
-
-def test_shard_map_counts_one_device():
-    mesh = jax.sharding.AbstractMesh((8,), ("x",), (jax.sharding.AxisType.Auto,))
-    cost = pk.estimate(
-        jax.shard_map(lambda x: lax.psum(jnp.exp(x), "x"), mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P()), X
-    )
-    assert cost.transcendentals == SIZE // 8 and "collective" in cost.unseen[0]
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -38,7 +40,7 @@ def test_a_good_kernel():
 
 
 def test_an_illegal_block():
-    assert kinds(copy, **blocks((4, 100), lambda i: (i, 0), (2,)), interpret=True) == ["lowering"]
+    assert kinds(copy, **blocks((4, 100), lambda i, j: (i, j), (64, 3)), interpret=True) == ["lowering"]
 
 
 def test_vmem_is_checked_against_the_limit_that_the_call_sets():
@@ -67,6 +69,48 @@ def test_grids():
     assert kinds(copy, **blocks((128, 256), lambda i, j: (j, 0), (2, 2))) == ["output-revisit"]
     assert kinds(copy, **blocks((128, 256), lambda i: (i + 1, 0), (2,))) == ["block-index"]
     assert kinds(copy, array(4096), **blocks((128,), lambda i: (i,), (32,))) == ["1d-block"]
+
+
+def test_a_grid_that_leaves_part_of_its_output_unwritten():
+    assert kinds(copy, **blocks((64, 256), lambda i: (i, 0), (2,))) == ["unwritten-output"]
+    assert kinds(copy, **blocks((128, 128), lambda i: (i, i), (2,))) == ["unwritten-output"]
+    assert kinds(copy, **blocks((96, 256), lambda i: (i, 0), (256 // 96,))) == ["unwritten-output"]
+    assert kinds(copy, **blocks((96, 256), lambda i: (i, 0), (pl.cdiv(256, 96),))) == []
+
+
+def test_an_unwritten_part_that_does_no_harm():
+    def kernel(x_ref, out_ref):
+        out_ref[...] = x_ref[...]
+
+    x = array(256, 256)
+    first_half = functools.partial(pl.pallas_call, kernel, x, **blocks((64, 256), lambda i: (i, 0), (2,)))
+    assert pk.preflight(first_half(input_output_aliases={0: 0}), x).ok
+    assert pk.preflight(lambda x: first_half()(x)[:128], x).ok
+    assert pk.preflight(lambda x: jnp.where(jnp.arange(256)[:, None] < 128, first_half()(x), 0), x).ok
+    (finding,) = pk.preflight(lambda x: first_half()(x)[:129], x).findings
+    assert "only 2 of the 3 blocks" in finding.message
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.vmap])
+def test_a_reduction_axis_marked_parallel(transform):
+    def add(x_ref, out_ref):
+        out_ref[...] = jnp.where(pl.program_id(1) == 0, 0, out_ref[...]) + x_ref[...]
+
+    def findings(*semantics, columns=512):
+        call = pl.pallas_call(
+            add,
+            array(256, 128),
+            grid=(2, columns // 128),
+            in_specs=[pl.BlockSpec((128, 128), lambda i, k: (i, k))],
+            out_specs=pl.BlockSpec((128, 128), lambda i, k: (i, 0)),
+            compiler_params=pltpu.CompilerParams(dimension_semantics=semantics),
+        )
+        batch = (3,) if transform is jax.vmap else ()
+        return pk.preflight(transform(call), array(*batch, 256, columns), on="v5p").findings
+
+    (finding,) = findings("parallel", "parallel")
+    assert finding.kind == "parallel-reduction" and "axis 1 " in finding.message
+    assert findings("parallel", "arbitrary") == findings("parallel", "parallel", columns=128) == []
 
 
 def mixed_dot(x):

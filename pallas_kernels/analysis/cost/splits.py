@@ -124,7 +124,12 @@ class _Follower(walker.Walker[_Split]):
 
     def primitive(self, eqn: Eqn, args: list[_Split]) -> Sequence[_Split]:
         axes = {axis: size for split in args for axis, size in split.axes.items()}
-        return [_Split(axes if math.prod(getattr(x.aval, "shape", ())) >= devices(axes) else {}) for x in eqn.outvars]
+        result_shapes = [getattr(var.aval, "shape", ()) for var in eqn.outvars]
+        for split, var in zip(args, eqn.invars, strict=True):
+            shape = getattr(var.aval, "shape", ())
+            if shape in result_shapes and math.prod(shape) >= devices(axes):  # The zeros of a scatter, say.
+                split.widen(axes)
+        return [_Split(axes if math.prod(shape) >= devices(axes) else {}) for shape in result_shapes]
 
     def _constrained(self, split: _Split, sharding: object) -> _Split:
         axes = _automatic_axes(sharding)
