@@ -1,5 +1,6 @@
 """TPU kernels whose numerics are declared, enforced, and checkable on a laptop."""
 
+from pallas_kernels.analysis.compiler.mosaic.result import KernelSize, LineSize, Preflight
 from pallas_kernels.analysis.compiler.preflight import preflight
 from pallas_kernels.analysis.cost.estimator import estimate
 from pallas_kernels.analysis.cost.result import Estimate
@@ -31,7 +32,10 @@ __all__ = [
     "Findings",
     "FusedLossConfig",
     "GroupedConfig",
+    "KernelSize",
+    "LineSize",
     "PrecisionPolicy",
+    "Preflight",
     "QuantizedWeights",
     "attention",
     "audit",

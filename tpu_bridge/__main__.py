@@ -15,13 +15,14 @@ import jax
 from absl import flags
 from rich.console import Console
 
+from pallas_kernels.analysis.compiler.mosaic import install
 from pallas_kernels.core.backend import IMPLEMENTATIONS
 from pallas_kernels.core.precision import PRESETS
 from pallas_kernels.testing.command import Command
 from pallas_kernels.testing.interpreters import GPU_INTERPRETER_THREADS
 from tpu_bridge import devices, inputs, mesh, report
 from tpu_bridge.entry import run
-from tpu_bridge.errors import UsageError
+from tpu_bridge.errors import UsageError, blaming
 
 _MOST_VIRTUAL_DEVICES = 64
 COMMAND = Command("tpu_bridge", __doc__)
@@ -38,6 +39,7 @@ CONTROLS = flags.DEFINE_bool("controls", False, "Run deliberately wrong variants
 EMULATE = flags.DEFINE_enum("emulate", None, devices.EMULATED, "Round as this chip would.", _FLAGS)
 TUNE = flags.DEFINE_bool("tune", False, "On a TPU: time and check other tiles, and print the best config=.", _FLAGS)
 MESH = flags.DEFINE_string("mesh", None, "Run sharded, over data x model x sequence devices: 2x4, say.", _FLAGS)
+INSTALL_MOSAIC = flags.DEFINE_bool("install-mosaic", False, "Download Mosaic's layout passes, once, and exit.", _FLAGS)
 
 
 def _shape(text: str | None) -> tuple[int, ...] | None:
@@ -47,6 +49,12 @@ def _shape(text: str | None) -> tuple[int, ...] | None:
     if not all(size.isdecimal() and len(size) < 19 for size in sizes):
         raise UsageError(f"shape: expected sizes such as 64x32000, got {text!r}")
     return tuple(map(int, sizes))
+
+
+def _install_mosaic() -> None:
+    with blaming("install-mosaic", install.NotInstalledError, OSError):
+        folder = install.install()
+    print(json.dumps({"format": report.FORMAT, "mosaic": str(folder)}) if OUTPUT.value == "json" else f"Mosaic's passes are in {folder}.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -60,6 +68,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             Console().print(report.kernels_table(kernels))
         return 0
     try:
+        if INSTALL_MOSAIC.value:
+            _install_mosaic()
+            return 0
         if MESH.value or IMPLEMENTATION.value == "gpu":
             wanted = math.prod(mesh.parse(MESH.value).values()) if MESH.value else GPU_INTERPRETER_THREADS
             with contextlib.suppress(RuntimeError):  # JAX has started already, and keeps the devices that it has.

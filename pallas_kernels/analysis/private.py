@@ -16,6 +16,8 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.analysis.walker import Eqn, Jaxpr
 
+_HAS_OWN_LINES = jax.make_user_context(False)  # Only so that JAX does not reuse a trace that was made without them.
+
 
 def expanded(closed: Jaxpr) -> Jaxpr:
     """The closed jaxpr with JAX's high-level primitives, such as `searchsorted`, written out in ordinary ones."""
@@ -33,6 +35,37 @@ def without_dead_code(closed: Jaxpr) -> Jaxpr:
     num_consts = len(closed.consts)
     body = body.replace(constvars=body.invars[:num_consts], invars=body.invars[num_consts:])
     return core.ClosedJaxpr(body, closed.consts)
+
+
+@contextlib.contextmanager
+def own_lines_in_kernels() -> Iterator[None]:
+    """A context in which a kernel's equations record their own lines.
+
+    While JAX runs a custom derivative's rules, it gives every equation the line that called the custom function.
+    """
+    from jax._src import source_info_util
+    from jax._src.pallas import core as pallas_core
+    from jax._src.pallas import mpmd
+
+    def without_inherited_line(tracing_context: Callable[..., Any]) -> Callable[..., Any]:
+        @contextlib.contextmanager
+        def context(*args: object) -> Iterator[None]:
+            state = source_info_util._source_info_context
+            inherited = state.context
+            state.context = source_info_util.SourceInfo(None, inherited.name_stack)
+            try:
+                with tracing_context(*args):
+                    yield
+            finally:
+                state.context = inherited
+
+        return context
+
+    with contextlib.ExitStack() as patches:
+        for owner, name in ((pallas_core.GridMapping, "trace_env"), (mpmd, "mpmd_map_tracing_context")):
+            patches.enter_context(mock.patch.object(owner, name, without_inherited_line(getattr(owner, name))))
+        patches.enter_context(_HAS_OWN_LINES(True))
+        yield
 
 
 def last_kernel_raced() -> bool:

@@ -10,9 +10,11 @@ from jaxtyping import PyTree
 
 from pallas_kernels.analysis import findings, primitives, private, tracing, walker
 from pallas_kernels.analysis.compiler import hazards, lowering
+from pallas_kernels.analysis.compiler.mosaic import check as mosaic_check
+from pallas_kernels.analysis.compiler.mosaic.result import Preflight
 from pallas_kernels.analysis.cost import estimator, memory, pipeline
 from pallas_kernels.analysis.cost.lazy_values import LazyValue
-from pallas_kernels.analysis.findings import Finding, Findings
+from pallas_kernels.analysis.findings import Finding
 from pallas_kernels.analysis.walker import Eqn, EqnPath, Jaxpr
 from pallas_kernels.core import chips
 from pallas_kernels.pallas import tiling
@@ -21,7 +23,9 @@ _HOST_CALLS = primitives.names("debug_callback debug_print io_callback pure_call
 _OTHER_KERNELS = primitives.names("core_map mpmd_map")  # Those that are not a `pallas_call`.
 
 
-def preflight(fn: Callable[..., PyTree], *args: PyTree, on: str = "v6e", **kwargs: PyTree) -> Findings:
+def preflight(
+    fn: Callable[..., PyTree], *args: PyTree, on: str = "v6e", mosaic: bool = False, **kwargs: PyTree
+) -> Preflight:
     """Lowers `fn(*args, **kwargs)` for a TPU, and checks what lowering does not.
 
     No findings is no proof: Mosaic's last passes exist only on a TPU.
@@ -31,6 +35,8 @@ def preflight(fn: Callable[..., PyTree], *args: PyTree, on: str = "v6e", **kwarg
       *args: its arguments. Arrays may be `ShapeDtypeStruct`s. Pass real values for those that steer a grid, so that
         its blocks can be checked.
       on: the TPU: "v5e", "v5p", "v6e" or "7x".
+      mosaic: whether to run Mosaic's own layout passes on each kernel too, and report its size. Install them first,
+        with `python -m tpu_bridge --install-mosaic`.
       **kwargs: its keyword arguments.
 
     Returns:
@@ -38,13 +44,15 @@ def preflight(fn: Callable[..., PyTree], *args: PyTree, on: str = "v6e", **kwarg
 
     Raises:
       ValueError: if `on` is unknown, or a kernel has more than 4,194,304 grid steps.
+      RuntimeError: if `mosaic` is set and the passes are not installed.
     """
     chip = chips.named(on)
-    with chips.targeting(on):
+    with chips.targeting(on), private.own_lines_in_kernels():
         traced = tracing.trace(fn, *args, **kwargs)
     checker = _KernelChecker(chip)
     checker.estimate(private.without_dead_code(private.expanded(traced.jaxpr)), traced.arrays)
-    return Findings(on, findings.distinct([*_lowering_failures(traced, checker.kernels, on), *checker.found]))
+    report = Preflight(on, findings.distinct([*_lowering_failures(traced, checker.kernels, on), *checker.found]))
+    return mosaic_check.added_to(report, traced.jaxpr) if mosaic else report
 
 
 # Lowering.
