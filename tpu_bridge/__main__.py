@@ -54,7 +54,11 @@ def _shape(text: str | None) -> tuple[int, ...] | None:
 def _install_mosaic() -> None:
     with blaming("install-mosaic", install.NotInstalledError, OSError):
         folder = install.install()
-    print(json.dumps({"format": report.FORMAT, "mosaic": str(folder)}) if OUTPUT.value == "json" else f"Mosaic's passes are in {folder}.")
+    print(
+        json.dumps({"format": report.FORMAT, "mosaic": str(folder)})
+        if OUTPUT.value == "json"
+        else f"Mosaic's passes are in {folder}."
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -59,7 +59,9 @@ def _until_a_crash(jobs: Sequence[Job]) -> Iterator[Outcome]:
     command = install.child_command(install.folder())
     child = subprocess.run(command, input=requests, capture_output=True, text=True, errors="replace")
     if not child.stdout:
-        raise install.NotInstalledError(f"mosaic: the passes in {install.folder()} do not start. Run `{install.COMMAND}`.")
+        raise install.NotInstalledError(
+            f"mosaic: the passes in {install.folder()} do not start. Run `{install.COMMAND}`."
+        )
     _started, *replies, _unfinished = child.stdout.split("\n")
     yield from (Outcome(**json.loads(reply)) for reply in replies)
     if len(replies) < len(jobs):

@@ -20,7 +20,8 @@ from jaxlib.mlir._mlir_libs import _jax_mlir_ext, _tpu_ext
 
 from . import count, origins, translate
 
-# Top down, which is the default, this takes time quadratic in a kernel's size: minutes instead of a fraction of a second.
+# Top down, which is the default, this takes time quadratic in a kernel's size: minutes instead of a fraction of a
+# second.
 _SIMPLIFY = "cse, canonicalize{top-down=false}, cse"
 
 

@@ -1,8 +1,8 @@
 """Remembers which equation each operation came from.
 
 `export.py` wraps every equation in a scope that has its number, and lowering turns a scope into a `tpu.trace_start`
-and a `tpu.trace_stop`. The scopes that are open at an operation are its origin: "3/17" is equation 17 inside equation 3.
-That becomes the operation's location, which the passes hand on to all that they make of it.
+and a `tpu.trace_stop`. The scopes that are open at an operation are its origin: "3/17" is equation 17 inside equation
+3. That becomes the operation's location, which the passes hand on to all that they make of it.
 """
 
 import contextlib

@@ -32,7 +32,10 @@ def newer_constructs(module: ir.Module) -> None:
 
 
 def _emit(
-    name: str, result: ir.Type | None, operands: Sequence[ir.Value], attributes: Mapping[str, ir.Attribute] | None = None
+    name: str,
+    result: ir.Type | None,
+    operands: Sequence[ir.Value],
+    attributes: Mapping[str, ir.Attribute] | None = None,
 ) -> ir.OpView:
     results = [] if result is None else [result]
     return ir.Operation.create(walk.SERIALISED + name, results, operands, dict(attributes or {}))
