@@ -74,15 +74,27 @@ class Findings:
         return "\n".join(map(str, self.findings)) or f"No findings on {self.on}."
 
 
-def at(path: EqnPath, kind: str, message: str, fix: str) -> Finding:
-    """A finding at the line that made the last equation of `path`, or that called the tool if `path` is empty."""
+class Place(NamedTuple):
+    """The last three fields of a `Finding`."""
+
+    file: str
+    line: int
+    inside: str | None
+
+
+def place(path: EqnPath) -> Place:
+    """The line that made the last equation of `path`, or that called the tool if `path` is empty."""
     innermost = next(_shown_frames(path))
-    users = place(path)
-    inside = None if users == innermost else innermost.abbreviated()
-    return Finding(kind, message, fix, users.file, users.line, inside)
+    users = users_line(path)
+    return Place(users.file, users.line, None if users == innermost else innermost.abbreviated())
 
 
-def place(path: EqnPath) -> "Place":
+def at(path: EqnPath, kind: str, message: str, fix: str) -> Finding:
+    """A finding at the `place` of `path`."""
+    return Finding(kind, message, fix, *place(path))
+
+
+def users_line(path: EqnPath) -> "SourceLine":
     """The line of the user's own code that leads to the last equation of `path`."""
     frames = _shown_frames(path)
     innermost = next(frames)
@@ -97,7 +109,7 @@ def distinct(findings: Sequence[Finding]) -> list[Finding]:
     return list(first.values())
 
 
-class Place(NamedTuple):
+class SourceLine(NamedTuple):
     """A line of code."""
 
     file: str
@@ -111,11 +123,11 @@ class Place(NamedTuple):
         return f"{'/'.join(Path(self.file).parts[-3:])}:{self.line}"
 
 
-def _shown_frames(path: EqnPath) -> Iterator[Place]:
+def _shown_frames(path: EqnPath) -> Iterator[SourceLine]:
     return (frame for frame in _call_stack(path) if not frame.file.startswith(_MACHINERY))
 
 
-def _call_stack(path: EqnPath) -> Iterator[Place]:
+def _call_stack(path: EqnPath) -> Iterator[SourceLine]:
     """The call stack, innermost first, down to the line that called the tool.
 
     A nested jaxpr may be cached from another caller, so its frames end where its tracing began, and go on with those
@@ -126,6 +138,6 @@ def _call_stack(path: EqnPath) -> Iterator[Place]:
         for frame in recorded.frames if recorded else ():
             if frame.function_name.startswith("trace_to_jaxpr"):
                 break
-            yield Place(frame.file_name, frame.line_num)
+            yield SourceLine(frame.file_name, frame.line_num)
     for frame, line in traceback.walk_stack(inspect.currentframe()):
-        yield Place(frame.f_code.co_filename, line)
+        yield SourceLine(frame.f_code.co_filename, line)

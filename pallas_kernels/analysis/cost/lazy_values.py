@@ -116,8 +116,7 @@ def unknowns_of(values: Iterable[LazyValue]) -> tuple[Unknown, ...]:
 
 def given(value: ArrayLike | jax.ShapeDtypeStruct, aval: Aval) -> LazyValue | None:
     """An argument or a constant of type `aval`, which may have no value that this process can read."""
-    is_abstract = isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer)
-    if is_abstract or not getattr(value, "is_fully_addressable", True):
+    if isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
         return unknown(aval)
     return Given(value)
 
@@ -140,6 +139,8 @@ def results(eqn: Eqn, args: Sequence[LazyValue | None]) -> list[LazyValue | None
     operands = [x for x in args if x is not None]
     if len(operands) < len(args) or not _can_run(eqn, on_stand_ins=any(x.unknowns for x in operands)):
         return [unknown(var.aval, _largest_result(eqn)) for var in eqn.outvars]
+    if _looks_for_a_sentinel(eqn, operands):
+        return [unknown(eqn.outvars[0].aval)]
     if eqn.primitive.name == "convert_element_type" and eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype:
         return list(operands)
     return [Result(eqn, position, *operands) for position in range(len(eqn.outvars))]
@@ -155,6 +156,13 @@ def dependencies_first(wanted: Sequence[LazyValue]) -> list[LazyValue]:
         else:
             ordered[stack.pop()] = None
     return list(ordered)
+
+
+def _looks_for_a_sentinel(eqn: Eqn, operands: Sequence[LazyValue]) -> bool:
+    """Whether it is like `labels != -100` on unknown labels. No stand-in is negative, so the mask gets its own."""
+    if eqn.primitive.name not in ("eq", "ne") or not unknowns_of(operands):
+        return False
+    return any(isinstance(x, Given) and np.ndim(x.array) == 0 and np.less(x.array, 0) for x in operands)
 
 
 def _largest_result(eqn: Eqn) -> int | None:
