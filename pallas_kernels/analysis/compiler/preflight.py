@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import jax
 from jaxtyping import PyTree
 
-from pallas_kernels.analysis import findings, primitives, readable, tracing, walker
+from pallas_kernels.analysis import findings, primitives, private, readable, tracing, walker
 from pallas_kernels.analysis.compiler import grids, hazards, lowering
 from pallas_kernels.analysis.compiler.grids import Problem
+from pallas_kernels.analysis.compiler.mosaic import check as mosaic_check
+from pallas_kernels.analysis.compiler.mosaic.result import Preflight
 from pallas_kernels.analysis.cost import estimator, liveness, memory, pipeline, pricing, schedule
 from pallas_kernels.analysis.cost.lazy_values import Unknown
 from pallas_kernels.analysis.cost.pricing import Cases
 from pallas_kernels.analysis.cost.stand_ins import Choice
 from pallas_kernels.analysis.cost.tally import Tally
-from pallas_kernels.analysis.findings import Finding, Findings
+from pallas_kernels.analysis.findings import Finding
 from pallas_kernels.analysis.walker import Eqn, EqnPath, Jaxpr
 from pallas_kernels.core import chips
 from pallas_kernels.pallas import tiling
@@ -23,7 +25,9 @@ _HOST_CALLS = primitives.names("debug_callback debug_print io_callback pure_call
 _OTHER_KERNELS = primitives.names("core_map mpmd_map")  # Those that are not a `pallas_call`.
 
 
-def preflight(fn: Callable[..., PyTree], *args: PyTree, on: str = "v6e", **kwargs: PyTree) -> Findings:
+def preflight(
+    fn: Callable[..., PyTree], *args: PyTree, on: str = "v6e", mosaic: bool = False, **kwargs: PyTree
+) -> Preflight:
     """Lowers `fn(*args, **kwargs)` for a TPU, and checks what lowering does not.
 
     No findings is no proof: Mosaic's last passes exist only on a TPU.
@@ -33,6 +37,8 @@ def preflight(fn: Callable[..., PyTree], *args: PyTree, on: str = "v6e", **kwarg
       *args: its arguments. Arrays may be `ShapeDtypeStruct`s. Pass real values for those that steer a grid, so that
         its blocks can be checked.
       on: the TPU: "v5e", "v5p", "v6e" or "7x".
+      mosaic: whether to run Mosaic's own layout passes on each kernel too, and report its size. Install them first,
+        with `python -m tpu_bridge --install-mosaic`.
       **kwargs: its keyword arguments.
 
     Returns:
@@ -41,12 +47,14 @@ def preflight(fn: Callable[..., PyTree], *args: PyTree, on: str = "v6e", **kwarg
 
     Raises:
       ValueError: if `on` is unknown.
+      RuntimeError: if `mosaic` is set and the passes are not installed.
     """
     chip = chips.named(on)
-    with tracing.for_chip(on):
+    with tracing.for_chip(on), private.own_lines_in_kernels():
         traced = tracing.trace(fn, *args, **kwargs)
     checker = _Checker(estimator.read(traced, chip), chip)
-    return Findings(on, findings.distinct([*_lowering_failures(traced, checker.kernels, on), *checker.found]))
+    report = Preflight(on, findings.distinct([*_lowering_failures(traced, checker.kernels, on), *checker.found]))
+    return mosaic_check.added_to(report, traced.jaxpr) if mosaic else report
 
 
 # Lowering.

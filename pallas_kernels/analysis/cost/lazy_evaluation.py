@@ -136,7 +136,8 @@ def _is_random_key(x: ArrayLike) -> bool:
 def _on_the_host(x: ArrayLike) -> ArrayLike:
     """An array may be spread over the user's mesh."""
     if isinstance(x, jax.Array) and _is_random_key(x):
-        return jax.random.wrap_key_data(np.asarray(jax.random.key_data(x)), impl=jax.random.key_impl(x))
+        data = np.asarray(jax.random.key_data(x))
+        return jax.random.wrap_key_data(jnp.asarray(data), impl=jax.random.key_impl(x))
     return np.asarray(x)
 
 
@@ -151,7 +152,7 @@ def _form(node: LazyValue) -> Hashable:
     if isinstance(node, Given) and _is_number(node.array):
         number = np.asarray(node.array)
         return number.dtype, number.tobytes()
-    return type(node)
+    return type(node).__name__
 
 
 def _compute(nodes: Sequence[LazyValue], known: dict[LazyValue, Array]) -> None:

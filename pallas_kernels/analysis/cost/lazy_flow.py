@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,12 @@ from pallas_kernels.core.partition import Axis, axis_names
 Contents = LazyValue | None
 MeshIndices = Mapping[str, Index]  # For each manual axis, the device's position along it.
 
-_REDUCTIONS = {"psum": jnp.sum, "psum_invariant": jnp.sum, "pmax": jnp.max, "pmin": jnp.min}
+_REDUCTIONS: dict[str, Callable[..., Array]] = {
+    "psum": jnp.sum,
+    "psum_invariant": jnp.sum,
+    "pmax": jnp.max,
+    "pmin": jnp.min,
+}
 _GATHERS = primitives.names("all_gather all_gather_invariant all_gather_reduced")
 
 

@@ -84,10 +84,10 @@ class Pricer:
 
     def _work(self, work: Work, cases: Cases, chosen: Choice) -> Tally:
         if isinstance(work, Fusion):
-            return tally.of("xla", work.estimate, work.estimate).at(findings.place(work.path))
+            return tally.of("xla", work.estimate, work.estimate).at(findings.users_line(work.path))
         distinct, of_case = cases.distinct(work.indices)
         if isinstance(work, Kernel):
-            cost = self._kernel(work, distinct, chosen).at(findings.place(work.path))
+            cost = self._kernel(work, distinct, chosen).at(findings.users_line(work.path))
         elif isinstance(work, Loop):
             cost = self._loop(work, distinct, chosen)
         else:
@@ -119,7 +119,7 @@ class Pricer:
 
     def _loop(self, loop: Loop, cases: Cases, chosen: Choice) -> Tally:
         unknowns = () if loop.count is None else loop.count.unknowns
-        what = f"the length of the `while_loop` at {findings.place(loop.path)}"
+        what = f"the length of the `while_loop` at {findings.users_line(loop.path)}"
         return self.bounded(functools.partial(self._all_iterations, loop), what, unknowns, loop.path[-1], cases, chosen)
 
     def _all_iterations(self, loop: Loop, cases: Cases, chosen: Choice) -> Tally:
@@ -129,7 +129,9 @@ class Pricer:
         if counts is None or counts.max() >= min(most, loop.iteration.size + (loop.path[-1].primitive.name == "scan")):
             first = Cases(cases.size, cases.positions | {loop.iteration: np.zeros(cases.size, int)})
             reason = _DEPENDS_ON_DATA if counts is None else "is too great to follow"
-            unseen = f"further iterations of the `while_loop` at {findings.place(loop.path)}, whose length {reason}"
+            unseen = (
+                f"further iterations of the `while_loop` at {findings.users_line(loop.path)}, whose length {reason}"
+            )
             return tally.total([self._sequence(loop.body, first, chosen).unbounded(), Tally(unseen=(unseen,))])
 
         running = np.flatnonzero(counts)

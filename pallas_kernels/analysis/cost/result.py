@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from pallas_kernels.analysis import readable
 from pallas_kernels.analysis.cost.usage import Usage
-from pallas_kernels.analysis.findings import Place
+from pallas_kernels.analysis.findings import SourceLine
 from pallas_kernels.core.types import Keywords
 
 _PRINTED_LINES = 8
@@ -154,7 +154,7 @@ def total(estimates: Sequence[Estimate]) -> Estimate:
     return from_figures(sums, busy, max((x.vmem_bytes for x in estimates), default=0))
 
 
-def lines(seconds: Mapping[Place, float]) -> tuple[Line, ...]:
+def lines(seconds: Mapping[SourceLine, float]) -> tuple[Line, ...]:
     """The places that take any time, the slowest first."""
     whole = sum(seconds.values())
     found = [Line(*place, x, x / whole if math.isfinite(whole) else math.nan) for place, x in seconds.items() if x]

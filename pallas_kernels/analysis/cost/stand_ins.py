@@ -134,7 +134,11 @@ def _sorted_ids(sharing: Sharing, shape: Shape, largest: int) -> np.ndarray:
 _LENGTHS = (_constant, _one_less)
 _SIZES = tuple(functools.partial(_sizes, sharing) for sharing in _SHARINGS)
 _OFFSETS = tuple(functools.partial(_offsets, sharing) for sharing in _SHARINGS)
-_IDS = (_random_ids, _alternating_ids, *(functools.partial(_sorted_ids, sharing) for sharing in _SHARINGS[2:]))
+_IDS: Sequence[Pattern] = (
+    _random_ids,
+    _alternating_ids,
+    *(functools.partial(_sorted_ids, sharing) for sharing in _SHARINGS[2:]),
+)
 
 
 def _meanings(unknown: Unknown) -> list[Sequence[Pattern]]:

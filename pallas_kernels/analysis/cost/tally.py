@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 
 from pallas_kernels.analysis.cost import result
 from pallas_kernels.analysis.cost.result import Estimate
-from pallas_kernels.analysis.findings import Place
+from pallas_kernels.analysis.findings import SourceLine
 
 BEST = 0
 WORST = 1
@@ -26,7 +26,7 @@ class Entry(NamedTuple):
 
     figure: str  # One of `result.ADDITIVE`, or a unit's busy time.
     part: str  # Its key in `Estimate.parts`.
-    place: Place | None  # None until the caller says which line is to blame.
+    place: SourceLine | None  # None until the caller says which line is to blame.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Tally:
 
         return self.map(scattered)
 
-    def at(self, place: Place) -> "Tally":
+    def at(self, place: SourceLine) -> "Tally":
         """With all of it blamed on one line."""
         return dataclasses.replace(self, amounts={entry._replace(place=place): x for entry, x in self.amounts.items()})
 
@@ -91,7 +91,7 @@ class Tally:
         """The estimate of the case that takes longest, at the `BEST` or the `WORST` end."""
         case = self.take(np.argmax(self.sum_of("seconds")[end], keepdims=True))
         figures: dict[str, dict[str, float]] = {}
-        seconds: dict[Place, float] = {}
+        seconds: dict[SourceLine, float] = {}
         for entry, amounts in case.amounts.items():
             amount = amounts[end].item()
             of_part = figures.setdefault(entry.part, {})
