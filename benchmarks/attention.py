@@ -1,37 +1,64 @@
-"""Attention beside splash and `jax.nn`."""
+"""Attention beside tokamax's splash (or else JAX's) and `jax.nn`."""
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
 import pallas_kernels as pk
+from pallas_kernels.core.chips import Chip
 from pallas_kernels.core.types import Keywords, Shape
 from pallas_kernels.ops.registry import KERNELS
 
-from . import peers
-from .cases import Case, Contender, ours
+from . import peers, tokamax_kernels
+from .cases import Case, Contender, Variants, label, ours
 from .models import Model
 
 SPEC = KERNELS["attention"]
+_JAX_NN = Contender("jax.nn", {"": jax.nn.dot_product_attention})
 
 
 def _each(change: Any, inputs: Keywords) -> Keywords:
     return inputs | {name: change(inputs[name]) for name in SPEC.operands}
 
 
-def _splash(shape: Shape, window: int | None = None) -> Contender:
-    """In its own layout, and with the query's scaling left out."""
+def _in_its_own_layout(name: str, kernels: Callable[[Chip], Variants]) -> Contender:
+    """A splash kernel takes one example as [heads, length, size]. The query's scaling is left out."""
+
+    def run(
+        kernel: Callable[..., jax.Array], query: jax.Array, key: jax.Array, value: jax.Array, **_: Any
+    ) -> jax.Array:
+        return jax.vmap(kernel)(query, key, value)
+
+    def variants(chip: Chip) -> Variants:
+        return {tiles: functools.partial(run, kernel) for tiles, kernel in kernels(chip).items()}
+
+    return Contender(name, variants, functools.partial(_each, lambda x: x.swapaxes(1, 2)), ("tpu",))
+
+
+def splash(shape: Shape, window: int | None = None) -> Contender:
     _, length, heads, _, _ = shape
 
-    def run(block: int, fused: bool, query: jax.Array, key: jax.Array, value: jax.Array, **_: Any) -> jax.Array:
-        return jax.vmap(peers.splash(heads, length, block, window, fused, compute=512))(query, key, value)
+    def kernels(_: Chip) -> Variants:
+        choices = itertools.product([block for block in (512, 1024, 2048) if length % block == 0], (True, False))
+        return {
+            f"{block}{' fused' * fused}": peers.splash(heads, length, block, window, fused, compute=512)
+            for block, fused in choices
+        }
 
-    choices = itertools.product([block for block in (512, 1024, 2048) if block <= length], (True, False))
-    variants = {f"{block}{' fused' * fused}": functools.partial(run, block, fused) for block, fused in choices}
-    return Contender("splash", variants, functools.partial(_each, lambda x: x.swapaxes(1, 2)), ("tpu",))
+    return _in_its_own_layout("splash", kernels)
+
+
+def _tokamax(shape: Shape, window: int | None) -> Contender:
+    _, length, _, _, size = shape
+
+    def kernels(chip: Chip) -> Variants:
+        choices = tokamax_kernels.splash_tiles(length, size, window)
+        return {label(x): tokamax_kernels.splash(length, x, chip.vmem_budget, window) for x in choices}
+
+    return _in_its_own_layout("tokamax", kernels)
 
 
 def _after_a_projection(shape: Shape) -> Contender:
@@ -55,7 +82,8 @@ def _in_splashs_layout() -> Contender:
 
 def case(shape: Shape, window: int | None = None, note: str = "") -> Case:
     native = _in_splashs_layout() if shape[4] % 128 else _after_a_projection(shape)
-    contenders = native, _splash(shape, window), ours(SPEC, "ours, with layout copies")
+    kernel = _tokamax(shape, window) if tokamax_kernels.is_installed() else splash(shape, window)
+    contenders = native, kernel, _JAX_NN, ours(SPEC, "ours, with layout copies")
     options = {} if window is None else {"local_window_size": (window, 0)}
     mask = f"window {window}" if window else "causal"
     return Case(SPEC, shape, "bfloat16", contenders, f"{mask} {note}", lambda x: x | options)
@@ -71,7 +99,7 @@ def for_model(model: Model) -> Iterator[Case]:
 def other_cases() -> Iterator[Case]:
     yield case((2, 1024, 32, 32, 64), note="short")
     yield case((1, 32768, 8, 2, 128), note="long")
-    contenders = ours(SPEC), Contender("jax.nn", {"": jax.nn.dot_product_attention})
+    contenders = ours(SPEC), _JAX_NN
     for dtype, causal in itertools.product(("float32", "bfloat16"), (True, False)):
         edit: Any = functools.partial(dict, is_causal=causal)
         yield Case(SPEC, (1, 2048, 8, 2, 128), dtype, contenders, "causal" if causal else "full", edit, cpu_sized=True)

@@ -5,8 +5,13 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
+
+from pallas_kernels.core.chips import Chip
 from pallas_kernels.core.spec import KernelSpec
 from pallas_kernels.core.types import Keywords, Shape
+
+Variants = Mapping[str, Callable[..., Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,17 +19,20 @@ class Contender:
     """One way to compute a case.
 
     Attributes:
-      variants: functions of the inputs, by the name of their tiles. The fastest counts.
+      variants: functions of the inputs, by the name of their tiles; or what gives those for a chip. The fastest counts.
       prepare: puts the inputs into the contender's own layout, free of charge.
       platforms: where it can be timed.
       is_ours: False for a peer.
     """
 
     name: str
-    variants: Mapping[str, Callable[..., Any]]
+    variants: Variants | Callable[[Chip], Variants]
     prepare: Callable[[Keywords], Keywords] = dict
     platforms: tuple[str, ...] = ("cpu", "gpu", "tpu")
     is_ours: bool = False
+
+    def variants_for(self, chip: Chip) -> Variants:
+        return self.variants(chip) if callable(self.variants) else self.variants
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,3 +62,8 @@ def ours(spec: KernelSpec, name: str = "ours", **options: Any) -> Contender:
 
 def peer(name: str, function: Callable[..., Any]) -> Contender:
     return Contender(name, {"": function})
+
+
+def label(tiles: object) -> str:
+    """A short name for a tuple of tile sizes. None stands for the library's own choice."""
+    return "x".join(str(int(size)) for size in jax.tree.leaves(tiles)) or "default"

@@ -1,7 +1,7 @@
-"""The fused losses beside the plain formula, whole and in chunks."""
+"""The fused losses beside tokamax and the plain formula, whole and in chunks."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from pallas_kernels.core.chips import Chip
 from pallas_kernels.core.types import Shape
 from pallas_kernels.ops.registry import KERNELS
 from pallas_kernels.pallas import tiling
 
-from . import peers
-from .cases import Case, Contender, ours, peer
+from . import peers, tokamax_kernels
+from .cases import Case, Contender, Variants, label, ours, peer
 from .models import Model
 
 _PER_TOKEN = {"hidden", "student_hidden", "teacher_hidden", "labels"}
@@ -50,9 +51,22 @@ def _peers(loss: Any) -> tuple[Contender, ...]:
     return Contender("chunked", {str(n): functools.partial(chunked, loss, n) for n in (128, 512)}), peer("plain", loss)
 
 
+def _tokamax(shape: Shape) -> Contender:
+    def run(loss: Callable[..., jax.Array], hidden: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax.Array:
+        return loss(hidden, kernel, labels)
+
+    def variants(chip: Chip) -> Variants:
+        tokens, size, classes = shape
+        choices = tokamax_kernels.cross_entropy_tiles(tokens, size, classes, chip.name, chip.vmem_budget)
+        return {label(x): functools.partial(run, tokamax_kernels.cross_entropy(x, chip.vmem_budget)) for x in choices}
+
+    return Contender("tokamax", variants, platforms=("tpu",))
+
+
 def cross_entropy_case(shape: Shape, note: str = "", cpu_sized: bool = False) -> Case:
     spec = KERNELS["linear_cross_entropy"]
-    return Case(spec, shape, "bfloat16", (ours(spec), *_peers(cross_entropy)), note, cpu_sized=cpu_sized)
+    kernels = [_tokamax(shape)] if tokamax_kernels.is_installed() else []
+    return Case(spec, shape, "bfloat16", (ours(spec), *kernels, *_peers(cross_entropy)), note, cpu_sized=cpu_sized)
 
 
 def distillation_case(shape: Shape, beta: float, note: str = "", cpu_sized: bool = False) -> Case:

@@ -1,4 +1,4 @@
-"""Grouped dense beside megablox and `ragged_dot`; and what each policy, and invariance, cost a router's matmul."""
+"""Grouped dense beside tokamax (or else megablox) and `ragged_dot`; and what policies and invariance cost a router."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 
 import pallas_kernels as pk
+from pallas_kernels.core.chips import Chip
 from pallas_kernels.core.types import Keywords, Shape
 from pallas_kernels.ops.registry import KERNELS
 
-from . import peers
-from .cases import Case, Contender, ours, peer
+from . import peers, tokamax_kernels
+from .cases import Case, Contender, Variants, label, ours, peer
 from .models import Model
 
 SPEC = KERNELS["grouped_dense"]
@@ -22,12 +23,19 @@ def no_bias(inputs: Keywords) -> Keywords:
     return {name: x for name, x in inputs.items() if name != "bias"}
 
 
-def _megablox(shape: Shape) -> Contender:
+def megablox(shape: Shape) -> Contender:
     rows, depth, width, _ = shape
     heights = [m for m in (128, 256, 512, 1024) if rows % m == 0] or [rows]
     depths, widths = ({min(size, most) for most in (1024, 2048, 4096)} for size in (depth, width))
     tiles = itertools.product(heights, sorted(depths), sorted(widths | {min(width, 1024) // 2}))
-    return Contender("megablox", {"x".join(map(str, x)): peers.megablox(x) for x in tiles}, platforms=("tpu",))
+    return Contender("megablox", {label(x): peers.megablox(x) for x in tiles}, platforms=("tpu",))
+
+
+def _tokamax(shape: Shape) -> Contender:
+    def variants(chip: Chip) -> Variants:
+        return {label(x): tokamax_kernels.gmm(x, chip.vmem_budget) for x in tokamax_kernels.gmm_tiles(*shape[:3])}
+
+    return Contender("tokamax", variants, platforms=("tpu",))
 
 
 def _dot(precision: str) -> Callable[..., jax.Array]:
@@ -38,7 +46,8 @@ _RAGGED_DOT = Contender("ragged_dot", {"": peers.ragged_dot}, platforms=("cpu", 
 
 
 def case(shape: Shape, note: str = "") -> Case:
-    return Case(SPEC, shape, "bfloat16", (ours(SPEC), _megablox(shape), _RAGGED_DOT), note, no_bias)
+    kernel = _tokamax(shape) if tokamax_kernels.is_installed() else megablox(shape)
+    return Case(SPEC, shape, "bfloat16", (ours(SPEC), kernel, _RAGGED_DOT), note, no_bias)
 
 
 def for_model(model: Model) -> Iterator[Case]:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 import pallas_kernels as pk
-from pallas_kernels.core import calls, chips
+from pallas_kernels.core import backend, calls, chips
 from pallas_kernels.core.types import Keywords, Shape
 from pallas_kernels.testing import timing
 
@@ -42,14 +42,15 @@ def _prepared(contender: Contender, inputs: Keywords) -> Keywords:
 
 
 def best_estimate(case: Case, which: str, contender: Contender, on: str) -> tuple[str, pk.Estimate] | None:
-    """The contender's fastest tiles, among those that fit in the VMEM that our own kernels may use."""
+    """The contender's fastest tiles, among those that fit in HBM and in the VMEM that our own kernels may use."""
+    chip = chips.TPUS[on]
     inputs = _prepared(contender, case.edit(case.spec.abstract_inputs(case.shape, case.dtype)))
     found = {}
-    for label, function in contender.variants.items():
+    for label, function in contender.variants_for(chip).items():
         with chips.targeting(on):
             step, args = _bound(case, which, function, inputs)
         cost = pk.estimate(step, *args, on=on)
-        if cost.vmem_bytes <= chips.TPUS[on].vmem_budget:
+        if cost.vmem_bytes <= chip.vmem_budget and cost.peak_hbm_bytes <= chip.hbm_capacity_bytes:
             found[label] = cost
     return min(found.items(), key=lambda item: item[1].seconds, default=None)
 
@@ -96,7 +97,7 @@ def measured(case: Case) -> Iterator[Row]:
         failures: dict[str, str] = {}
         with ThreadPoolExecutor() as pool:
             for contender in contenders:
-                for label, function in contender.variants.items():
+                for label, function in contender.variants_for(backend.resolve("auto").chip).items():
                     with _noting(failures, contender.name):
                         jobs[contender.name, label] = started(which, contender, function)
         for (name, label), (job, args) in jobs.items():

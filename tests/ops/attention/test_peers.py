@@ -44,9 +44,9 @@ def test_error_is_no_larger_than_splashs():
     assert errors[0] <= errors[1] < 0.01
 
 
-def cost(case, which, on="v6e", contender=0):
+def cost(case, which, on="v6e"):
     least = SPEC.minimum(case.edit(SPEC.abstract_inputs(case.shape)), which == "training")
-    found = run.best_estimate(case, which, case.contenders[contender], on)[1]
+    found = run.best_estimate(case, which, case.contenders[0], on)[1]
     return found, found.hbm_bytes / least.hbm_bytes, found.matmul_flops / least.matmul_flops
 
 
@@ -60,7 +60,8 @@ def test_traffic_and_matrix_work(on):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [MAIN, SHORT, WIDE], ids=lambda case: case.title)
 def test_fewer_vector_operations_and_less_time_than_splash(case):
-    ours, splash = (cost(case, "forward", contender=i)[0] for i in (0, 1))
+    rivals = case.contenders[0], attention.splash(case.shape)
+    ours, splash = (run.best_estimate(case, "forward", contender, "v6e")[1] for contender in rivals)
     assert ours.vector_ops < splash.vector_ops and ours.seconds <= splash.seconds
 
 

@@ -1,12 +1,11 @@
 """Counted work and modelled time. Nothing here is timed."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 
 import pallas_kernels as pk
 from benchmarks import grouped, peers, run
+from benchmarks.cases import Contender
 from pallas_kernels import testing
 from pallas_kernels.core import chips
 from pallas_kernels.ops.registry import KERNELS
@@ -28,7 +27,7 @@ def cost(case, which, on):
 def test_beats_both_of_megabloxs_tilings(on):
     forward, hbm, mxu = cost(MAIN, "forward", on)
     assert hbm <= 1.1 and mxu <= 1.25 and forward.steps <= 130 and cost(MAIN, "training", on)[2] <= 1.25
-    rival = dataclasses.replace(MAIN.contenders[1], variants={m: peers.megablox((m, 2048, 1024)) for m in (128, 256)})
+    rival = Contender("megablox", {m: peers.megablox((m, 2048, 1024)) for m in (128, 256)})
     assert forward.seconds <= 0.85 * run.best_estimate(MAIN, "forward", rival, on)[1].seconds
 
 
