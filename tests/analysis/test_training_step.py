@@ -167,3 +167,24 @@ def test_other_threads_and_later_code_see_the_real_backend():
     with pytest.raises(KeyError, match="tpu"):
         pk.estimate(f, X)
     assert [*seen, jax.default_backend()] == ["cpu", "cpu"]
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="`pl.kernel` took other arguments")
+def test_a_kernel_that_makes_its_own_pipeline():
+    def unmasked_rows(x, where, block=128):
+        rows = pl.BlockSpec((block, 4096), lambda i: (i, 0))
+        tiles = pl.cdiv(where.sum(dtype=jnp.int32), block)
+
+        def kernel(x_ref, out_ref):
+            pltpu.emit_pipeline(copy, grid=(tiles,), in_specs=[rows], out_specs=[rows])(x_ref, out_ref)
+
+        return pl.kernel(kernel, out_type=x, mesh=pltpu.TensorCoreMesh(axis_name="core"), name="rows")(x)
+
+    where = jnp.arange(4096) < 1000
+    real = pk.estimate(unmasked_rows, X, where)
+    unknown = pk.estimate(unmasked_rows, X, jax.ShapeDtypeStruct((4096,), bool))
+    assert (real.parts["rows"].hbm_bytes, real.unseen) == (pytest.approx(2 * BYTES // 4, rel=1e-3), ())
+    assert 2 * BYTES <= unknown.hbm_bytes < 1.11 * 2 * BYTES
+    assert real.peak_hbm_bytes == pytest.approx(2 * BYTES, rel=1e-3)
+    assert pk.preflight(unmasked_rows, X, where).ok
+    assert [finding.kind for finding in pk.preflight(unmasked_rows, X, where, block=1024).findings] == ["vmem"]

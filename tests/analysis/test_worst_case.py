@@ -132,3 +132,32 @@ def test_a_grid_without_a_limit_has_no_figure():
 
     assert pk.estimate(again, X, np.int32(5)).steps == 5
     assert pk.estimate(again, X, array(dtype="int32")).steps == math.inf
+
+
+def test_a_backward_pass_knows_how_the_tables_that_it_was_left_were_made():
+    """They reach it through the results of a `scan` or a `shard_map`."""
+
+    def tiles_of(where):
+        return pl.cdiv(where.sum(dtype=jnp.int32, keepdims=True), TILE)
+
+    def launch(x, tiles):
+        return pl.pallas_call(exp, x, grid=(tiles[0],), in_specs=[ROWS], out_specs=ROWS)(x)
+
+    def forward(x, where):
+        tiles = tiles_of(where)
+        return launch(x, tiles), tiles
+
+    def layers(x, masks):
+        y, saved = lax.scan(forward, x, masks)
+        return lax.scan(lambda y, tiles: (launch(y, tiles), None), y, saved, reverse=True)[0]
+
+    def devices(x, where):
+        mesh = jax.sharding.AbstractMesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+        on_each = functools.partial(jax.shard_map, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+        return on_each(launch, check_vma=False)(*on_each(forward, check_vma=False)(x, where))
+
+    masks = np.arange(4096) < np.array([[100], [1000], [4096]])
+    assert pk.estimate(layers, X, masks).steps == 2 * (1 + 8 + 32)
+    assert 2 * 3 * 32 <= pk.estimate(layers, X, array(3, 4096, dtype=bool)).steps <= round(1.1 * 2 * 3 * 32)
+    assert pk.estimate(devices, X, masks[1]).steps == 2 * 8
+    assert 2 * 16 <= pk.estimate(devices, X, array(4096, dtype=bool)).steps <= 1.1 * 2 * 16

@@ -29,7 +29,7 @@ from pallas_kernels.analysis.cost import (
     units,
 )
 from pallas_kernels.analysis.cost.collectives import Traffic
-from pallas_kernels.analysis.cost.lazy_values import Given, Index, LazyValue, TripCount
+from pallas_kernels.analysis.cost.lazy_values import Given, Index, LazyValue, TripCount, Unknown
 from pallas_kernels.analysis.cost.result import Estimate
 from pallas_kernels.analysis.cost.schedule import Work
 from pallas_kernels.analysis.cost.splits import Splits, partitions
@@ -303,9 +303,13 @@ class Estimator(walker.Walker[XlaValue]):
             lazy_flow.scanned(x.contents, iteration, eqn.params["reverse"], var.aval)
             for x, var in zip(xs, walker.inputs(body)[len(args) - len(xs) :], strict=True)
         ]
-        work, _ = self._loop_body(body, consts, self._carried(body, consts, initial, iteration) + slices)
+        work, outputs = self._loop_body(body, consts, self._carried(body, consts, initial, iteration) + slices)
         self._region.work.append(schedule.Loop(self.path, Given(np.int64(iteration.size)), iteration, work))
-        return self._stored_results(eqn, args)
+        results = self._stored_results(eqn, args)
+        for var, stack, part in list(zip(eqn.outvars, results, outputs, strict=True))[len(initial) :]:
+            if isinstance(stack.contents, Unknown):  # The whole loop cannot be run.
+                stack.contents = lazy_flow.stacked(part.contents, iteration, eqn.params["reverse"], var.aval)
+        return results
 
     def on_while(self, eqn: Eqn, args: list[XlaValue]) -> Sequence[XlaValue]:
         self._store(eqn.invars, args)

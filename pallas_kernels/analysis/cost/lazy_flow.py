@@ -14,7 +14,7 @@ from jaxtyping import Array
 
 from pallas_kernels.analysis import primitives, walker
 from pallas_kernels.analysis.cost import collectives, lazy_values
-from pallas_kernels.analysis.cost.lazy_values import Across, Derived, Given, Index, LazyValue, Result
+from pallas_kernels.analysis.cost.lazy_values import Across, Derived, Given, Index, LazyValue, Result, Unknown
 from pallas_kernels.analysis.walker import Aval, Eqn, Jaxpr
 from pallas_kernels.core.partition import Axis, axis_names
 
@@ -47,12 +47,38 @@ def results(eqn: Eqn, args: Sequence[Contents], mesh: MeshIndices) -> list[Conte
     return lazy_values.results(eqn, args)
 
 
+class _Parts(Unknown):
+    """An array of which each device or iteration has made a `part`.
+
+    As a whole it is unknown. But a backward pass deals the same parts out again, and must know how each was made.
+    """
+
+    def __init__(self, aval: Aval, part: LazyValue) -> None:
+        super().__init__(aval, part.largest if isinstance(part, Unknown) else None)
+        self.part = part
+
+
+class _Sharded(_Parts):
+    def __init__(self, aval: Aval, part: LazyValue, axes_of_dimensions: list[list[Index]]) -> None:
+        super().__init__(aval, part)
+        self.axes_of_dimensions = axes_of_dimensions
+
+
+class _Stacked(_Parts):
+    def __init__(self, aval: Aval, part: LazyValue, iteration: Index, is_reversed: bool) -> None:
+        super().__init__(aval, part)
+        self.iteration = iteration
+        self.is_reversed = is_reversed
+
+
 # Devices.
 
 
 def shard(whole: Contents, spec: Sequence[Axis], aval: Aval, mesh: MeshIndices) -> Contents:
     """A device's part, of type `aval`, of an operand of `shard_map`."""
     axes_of_dimensions = _axes_of_dimensions(spec, mesh)
+    if isinstance(whole, _Sharded) and whole.axes_of_dimensions == axes_of_dimensions:
+        return whole.part
     if not any(axes_of_dimensions):
         return whole
     if whole is None or whole.unknowns:  # Then any device's part may be the costliest.
@@ -62,9 +88,11 @@ def shard(whole: Contents, spec: Sequence[Axis], aval: Aval, mesh: MeshIndices) 
 
 def whole(part: Contents, spec: Sequence[Axis], aval: Aval, mesh: MeshIndices) -> Contents:
     """A result of `shard_map`, of type `aval`, of which each device has made a `part`."""
+    axes_of_dimensions = _axes_of_dimensions(spec, mesh)
     if part is None or part.unknowns:
-        return lazy_values.unknown_like(part, aval)
-    for dimension, axes in enumerate(_axes_of_dimensions(spec, mesh)):
+        as_a_whole = lazy_values.unknown(aval)
+        return _Sharded(aval, part, axes_of_dimensions) if part and as_a_whole else as_a_whole
+    for dimension, axes in enumerate(axes_of_dimensions):
         if axes:
             part = Derived(_Gather(dimension, is_tiled=True), _from_every_device(part, axes))
     for axis in mesh.values():
@@ -74,7 +102,11 @@ def whole(part: Contents, spec: Sequence[Axis], aval: Aval, mesh: MeshIndices) -
 
 
 def _axes_of_dimensions(spec: Sequence[Axis], mesh: MeshIndices) -> list[list[Index]]:
-    return [[mesh[axis] for axis in axis_names(entry) if axis in mesh] for entry in spec]
+    """Dimensions at the end that are whole are left out, since a spec may or may not list them."""
+    axes = [[mesh[axis] for axis in axis_names(entry) if axis in mesh] for entry in spec]
+    while axes and not axes[-1]:
+        axes.pop()
+    return axes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,8 +197,19 @@ def _received(stack: Array, senders: Array, position: Array, rounds: Array) -> A
 # Loops.
 
 
+def stacked(part: Contents, iteration: Index, reverse: bool, aval: Aval) -> Contents:
+    """A result of a `scan`, of type `aval`, of which each iteration has made a `part`."""
+    as_a_whole = lazy_values.unknown(aval)
+    return _Stacked(aval, part, iteration, reverse) if part and as_a_whole else as_a_whole
+
+
 def scanned(xs: Contents, iteration: Index, reverse: bool, aval: Aval) -> Contents:
     """The slice, of type `aval`, that an iteration of a `scan` gets."""
+    if isinstance(xs, _Stacked) and iteration.size:
+        if xs.iteration not in xs.part.indices:
+            return xs.part
+        read = _from_the_start if reverse == xs.is_reversed else _from_the_end
+        return Derived(read, Across(xs.part, xs.iteration), iteration)
     if xs is None or xs.unknowns or not iteration.size:
         return lazy_values.unknown_like(xs, aval)
     return Derived(_from_the_end if reverse else _from_the_start, xs, iteration)

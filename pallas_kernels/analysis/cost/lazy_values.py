@@ -162,7 +162,7 @@ def _looks_for_a_sentinel(eqn: Eqn, operands: Sequence[LazyValue]) -> bool:
     """Whether it is like `labels != -100` on unknown labels. No stand-in is negative, so the mask gets its own."""
     if eqn.primitive.name not in ("eq", "ne") or not unknowns_of(operands):
         return False
-    return any(isinstance(x, Given) and np.ndim(x.array) == 0 and np.less(x.array, 0) for x in operands)
+    return any(isinstance(x, Given) and np.ndim(x.array) == 0 and np.asarray(x.array) < 0 for x in operands)
 
 
 def _largest_result(eqn: Eqn) -> int | None:

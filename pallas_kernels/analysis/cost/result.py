@@ -91,7 +91,7 @@ class Estimate:
 
     def __repr__(self) -> str:
         if math.isinf(self.seconds):
-            rows = ["No figure: the shapes set no limit to the work. Pass real values for the arrays that steer it."]
+            rows = ["No figure: the amount of work depends on data, and no limit to it was found."]
         else:
             rows = [self._time(), self._counts()]
         if self._best:
