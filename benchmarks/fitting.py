@@ -36,7 +36,7 @@ _GUESS = Rates(
     scalar_cycles=1 / 2,
     branch_cycles=10,
     copy_cycles=30,
-    step_cycles=150,
+    step_cycles=600,
     stretch_cycles=150,
 )
 PRIORS = {

@@ -26,7 +26,7 @@ COLLECTIVES = COLLECTIVE_SUMS | names("""
 # These give back their operands, and change at most how they are typed or placed.
 ANNOTATIONS = names("""
     as_invariant copy device_put name pcast preduced pvary reduced_vary_cast sharding_constraint stop_gradient
-    vary_unreduced_cast vary_unreduced_cast_p
+    vary_unreduced_cast vary_unreduced_cast_p with_memory_space_constraint
 """)
 
 

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Hashable, Sequence
 
-from pallas_kernels.analysis.cost import registers, timeline, units
+from pallas_kernels.analysis.cost import registers, timeline
 from pallas_kernels.analysis.cost.registers import Vector
 from pallas_kernels.analysis.cost.usage import NOTHING, Usage
 from pallas_kernels.analysis.walker import Eqn
@@ -81,7 +81,7 @@ def _hashable(param: object) -> Hashable:
 
 def priced(pieces: Sequence[Piece], chip: Chip) -> list[timeline.Work]:
     """The work of each piece. Those of one block must come in order."""
-    traffic: dict[Block, registers.Traffic] = collections.defaultdict(registers.Traffic)
+    traffic: dict[Block, registers.Traffic] = collections.defaultdict(lambda: registers.Traffic(chip))
     of_blocks: dict[Block, Usage] = collections.defaultdict(Usage)
     of_pieces = []
     for piece in pieces:
@@ -90,7 +90,6 @@ def priced(pieces: Sequence[Piece], chip: Chip) -> list[timeline.Work]:
             usage += Usage(stretches=1)
         for op in piece.ops:
             if not op.is_repeat:
-                usage += units.usage_of(op.eqn, chip, in_kernel=True) or NOTHING
                 usage += traffic[piece.block].add(op.eqn, op.operands, op.results)
         of_blocks[piece.block] += usage
         of_pieces.append(usage * piece.times)

@@ -5,12 +5,14 @@ it. A dot, a reduction or a kernel ends the fusion and stores its result. That i
 kernel's traffic is exact.
 """
 
+import collections
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.extend import core
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
@@ -160,7 +162,12 @@ class Estimator(walker.Walker[XlaValue]):
         """The work of `jaxpr` on `arrays`, which begin in HBM."""
         inputs = zip(walker.inputs(jaxpr), arrays, strict=True)
         work, _ = self._walk_region(jaxpr, [self._stored(var, lazy_values.given(x, var.aval)) for var, x in inputs])
-        return work
+        # Each result gets a buffer of its own, so XLA copies an array that is returned twice.
+        results = collections.Counter(var for var in walker.body_of(jaxpr).outvars if isinstance(var, core.Var))
+        for var, count in results.items():
+            for _ in range(count - 1):
+                self._end_fusion([self._stored(var)], [var])
+        return work + self._region.work
 
     # Fusions.
 

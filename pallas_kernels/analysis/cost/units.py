@@ -59,7 +59,7 @@ def _compute_seconds(usage: Usage, chip: Chip) -> dict[str, float]:
     rates = chip.rates
     return {
         "mxu": usage.mxu_seconds * chip.hertz / rates.hertz / rates.mxu_share,
-        "vector": usage.vector_ops / _REGISTER * rates.vector_cycles / rates.hertz,
+        "vector": (usage.vector_ops - usage.spared_ops) / _REGISTER * rates.vector_cycles / rates.hertz,
         "transcendental": usage.transcendentals / _REGISTER * rates.transcendental_cycles / rates.hertz,
         "loads": usage.loads * rates.load_cycles / rates.hertz,
         "stores": usage.stores * rates.store_cycles / rates.hertz,

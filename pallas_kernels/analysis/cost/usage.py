@@ -18,6 +18,7 @@ class Usage:
     mxu_seconds: float = 0.0  # At the peak rate. It depends on how well each dot fills the array.
     # These count elements.
     vector_ops: float = 0.0
+    spared_ops: float = 0.0  # Those of `vector_ops` that take no time, since elements are packed or repeated.
     transcendentals: float = 0.0
     # These count registers.
     loads: float = 0.0
