@@ -29,7 +29,7 @@ _GUESS = Rates(
     mxu_share=0.97,
     exposed_share=0.2,
     vector_cycles=1 / 4,
-    transcendental_cycles=1,
+    transcendental_cycles=2,
     load_cycles=1 / 3,
     store_cycles=1,
     cross_lane_cycles=4,
@@ -43,11 +43,14 @@ PRIORS = {
     "v5e": _GUESS._replace(hertz=1.5e9, latency_seconds=1.1e-6),
     "v5p": _GUESS._replace(hertz=1.75e9),
     "v6e": _GUESS._replace(hertz=1.75e9, hbm_share=1373 / 1640, latency_seconds=0.6e-6),
-    "7x": _GUESS._replace(hertz=1.9e9, hbm_share=3207 / 3700, store_cycles=1 / 2),
+    "7x": _GUESS._replace(hertz=1.9e9, hbm_share=3207 / 3700),
 }
-_FITTED = [name for name in Rates._fields if name != "hertz"]
+_PUBLISHED = ("hertz", "latency_seconds", "vector_cycles", "load_cycles")
+_FITTED = [name for name in Rates._fields if name not in _PUBLISHED]
+# No core has more than two store slots, or one transcendental unit.
+_FASTEST = {"store_cycles": 1 / 2, "transcendental_cycles": 1}
 _OUTLIER = 0.05  # An error beyond this counts less than its square.
-_PULL = 0.05  # A rate that is e times its prior counts as one timing that is off by this much.
+_PULL = 0.15  # A rate that is e times its prior counts as one timing that is off by this much.
 
 
 class Recording(NamedTuple):
@@ -99,13 +102,19 @@ def _fusions(program: Sequence[schedule.Work]) -> Iterator[Usage]:
 
 def fit(recordings: Sequence[Recording]) -> dict[str, Rates]:
     """The rates of each chip that has recordings."""
-    of_chips = {on: [x for x in recordings if x.timing.on == on] for on in chips.TPUS}
-    return {on: _fit_chip(on, own) for on, own in of_chips.items() if own}
+    found: dict[str, Rates] = {}
+    for on in ("v5p", "v5e", "v6e", "7x"):
+        prior = PRIORS[on]
+        if on == "v5e" and "v5p" in found:  # It has timings of grouped matmuls only, and a core of the same generation.
+            cycles = {name: rate for name, rate in found["v5p"]._asdict().items() if name.endswith("_cycles")}
+            prior = prior._replace(**cycles)
+        if own := [x for x in recordings if x.timing.on == on]:
+            found[on] = _fit_chip(on, prior, own)
+    return found
 
 
-def _fit_chip(on: str, recordings: Sequence[Recording]) -> Rates:
+def _fit_chip(on: str, prior: Rates, recordings: Sequence[Recording]) -> Rates:
     """Robust least squares on the logarithms of the times, with each rate pulled gently towards its prior."""
-    prior = PRIORS[on]
     start = np.array([getattr(prior, name) for name in _FITTED])
 
     def rates_at(logs: Float[np.ndarray, " rates"]) -> Rates:
@@ -116,8 +125,9 @@ def _fit_chip(on: str, recordings: Sequence[Recording]) -> Rates:
         errors = np.log([recording.seconds(chip) / recording.timing.seconds for recording in recordings])
         return np.concatenate([errors, _PULL * logs])
 
-    is_share = [name.endswith("_share") for name in _FITTED]
-    bounds = (-np.inf, np.where(is_share, -np.log(start), np.inf))  # No share exceeds 1.
+    lowest = np.array([_FASTEST.get(name, 1e-12) for name in _FITTED])
+    highest = np.array([1 if name.endswith("_share") else np.inf for name in _FITTED])
+    bounds = np.log(lowest / start), np.log(highest / start)
     found = optimize.least_squares(
         residuals, np.zeros(len(start)), bounds=bounds, loss="soft_l1", f_scale=_OUTLIER, ftol=1e-3
     )

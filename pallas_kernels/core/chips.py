@@ -32,23 +32,23 @@ class Rates(NamedTuple):
     """What one core of a TPU sustains. `python -m benchmarks.calibration --fit` derives it from real timings."""
 
     hertz: float  # The default clock rate.
-    hbm_share: float = 0.85  # Of the peak bandwidth.
-    latency_seconds: float = 0.7e-6  # Of a copy.
-    launch_seconds: float = 2e-6  # Of a kernel.
-    mxu_share: float = 0.97  # Of the matrix unit's peak for each cycle.
-    exposed_share: float = 0.2  # Of the other units' work, what the busiest does not hide.
+    hbm_share: float  # Of the peak bandwidth.
+    latency_seconds: float  # Of a copy.
+    launch_seconds: float  # Of a kernel.
+    mxu_share: float  # Of the matrix unit's peak for each cycle.
+    exposed_share: float  # Of the other units' work, what the busiest does not hide.
     # For each register.
-    vector_cycles: float = 0.25
-    transcendental_cycles: float = 1
-    load_cycles: float = 1 / 3
-    store_cycles: float = 1
-    cross_lane_cycles: float = 4
+    vector_cycles: float
+    transcendental_cycles: float
+    load_cycles: float
+    store_cycles: float
+    cross_lane_cycles: float
     # For each of what `Usage` counts under these names.
-    scalar_cycles: float = 0.5
-    branch_cycles: float = 10
-    copy_cycles: float = 30
-    step_cycles: float = 150
-    stretch_cycles: float = 150
+    scalar_cycles: float
+    branch_cycles: float
+    copy_cycles: float
+    step_cycles: float
+    stretch_cycles: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,10 +144,78 @@ _V6E_ULPS = Ulps(exp=64.5, exp2=90, expm1=3.5, log=2.5, log1p=3, logistic=65.5, 
 _7X_ULPS = Ulps(exp=65, exp2=90, expm1=3.5, log=2.5, log1p=3, logistic=64, tanh=1.5, reciprocal=1.5)
 
 _RATES = {
-    "v5e": Rates(hertz=1.5e9, latency_seconds=1.1e-6),
-    "v5p": Rates(hertz=1.75e9),
-    "v6e": Rates(hertz=1.75e9, hbm_share=1373 / 1640, latency_seconds=0.6e-6),
-    "7x": Rates(hertz=1.9e9, hbm_share=3207 / 3700),
+    "v5e": Rates(
+        hertz=1.5e9,
+        hbm_share=0.896,
+        latency_seconds=1.1e-6,
+        launch_seconds=2.01e-6,
+        mxu_share=1,
+        exposed_share=0.0795,
+        vector_cycles=0.25,
+        transcendental_cycles=2.75,
+        load_cycles=0.333,
+        store_cycles=0.701,
+        cross_lane_cycles=1.77,
+        scalar_cycles=0.365,
+        branch_cycles=5.81,
+        copy_cycles=25.1,
+        step_cycles=329,
+        stretch_cycles=85.8,
+    ),
+    "v5p": Rates(
+        hertz=1.75e9,
+        hbm_share=0.993,
+        latency_seconds=7e-7,
+        launch_seconds=2.04e-6,
+        mxu_share=0.967,
+        exposed_share=0.0223,
+        vector_cycles=0.25,
+        transcendental_cycles=2.75,
+        load_cycles=0.333,
+        store_cycles=0.86,
+        cross_lane_cycles=1.79,
+        scalar_cycles=0.398,
+        branch_cycles=6.33,
+        copy_cycles=26,
+        step_cycles=329,
+        stretch_cycles=103,
+    ),
+    "v6e": Rates(
+        hertz=1.75e9,
+        hbm_share=0.861,
+        latency_seconds=6e-7,
+        launch_seconds=2.01e-6,
+        mxu_share=0.915,
+        exposed_share=0.0543,
+        vector_cycles=0.25,
+        transcendental_cycles=1.71,
+        load_cycles=0.333,
+        store_cycles=0.56,
+        cross_lane_cycles=1.24,
+        scalar_cycles=0.422,
+        branch_cycles=7.83,
+        copy_cycles=23.1,
+        step_cycles=168,
+        stretch_cycles=105,
+    ),
+    "7x": Rates(
+        hertz=1.9e9,
+        hbm_share=0.835,
+        latency_seconds=7e-7,
+        launch_seconds=1.95e-6,
+        mxu_share=0.939,
+        exposed_share=0.0115,
+        vector_cycles=0.25,
+        transcendental_cycles=1.87,
+        load_cycles=0.333,
+        store_cycles=0.502,
+        cross_lane_cycles=2.81,
+        scalar_cycles=0.459,
+        branch_cycles=12.4,
+        copy_cycles=22,
+        step_cycles=519,
+        stretch_cycles=232,
+    ),
 }
 
 

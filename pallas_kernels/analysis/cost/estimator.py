@@ -5,7 +5,6 @@ it. A dot, a reduction or a kernel ends the fusion and stores its result. That i
 kernel's traffic is exact.
 """
 
-import collections
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -117,6 +116,7 @@ class XlaValue:
       contents: how to compute it, if it could lead to a table.
       path: the equation that made it, if it is not stored.
       relayout: the reshape or transpose that made it, if one did.
+      holds_dot: whether it is a dot's result, or follows from one, within a fusion that is still open.
     """
 
     sources: dict[object, int]
@@ -124,6 +124,7 @@ class XlaValue:
     contents: LazyValue | None = None
     path: EqnPath = ()
     relayout: "_Relayout | None" = None
+    holds_dot: bool = False
 
 
 class _Relayout(NamedTuple):
@@ -157,16 +158,23 @@ class Estimator(walker.Walker[XlaValue]):
         self._splits = splits
         self._manual_axes: lazy_flow.MeshIndices = {}  # Those of the enclosing `shard_map`s.
         self._region = _Region()
+        self._fused_onward: set[Var] = set()
+        self._returned: set[Var] = set()  # The outputs of the program, of branches and of loops' bodies.
+
+    def walk(self, jaxpr: Jaxpr, args: Sequence[XlaValue]) -> list[XlaValue]:
+        self._fused_onward |= fusion.fused_onward(jaxpr)
+        return super().walk(jaxpr, args)
 
     def schedule(self, jaxpr: Jaxpr, arrays: Sequence[tracing.Argument]) -> list[Work]:
         """The work of `jaxpr` on `arrays`, which begin in HBM."""
         inputs = zip(walker.inputs(jaxpr), arrays, strict=True)
-        work, _ = self._walk_region(jaxpr, [self._stored(var, lazy_values.given(x, var.aval)) for var, x in inputs])
-        # Each result gets a buffer of its own, so XLA copies an array that is returned twice.
-        results = collections.Counter(var for var in walker.body_of(jaxpr).outvars if isinstance(var, core.Var))
-        for var, count in results.items():
-            for _ in range(count - 1):
-                self._end_fusion([self._stored(var)], [var])
+        args = [self._stored(var, lazy_values.given(x, var.aval)) for var, x in inputs]
+        work, results = self._walk_region(jaxpr, args)
+        returned: set[int] = set()
+        for var, value in zip(walker.body_of(jaxpr).outvars, results, strict=True):
+            if id(value) in returned:  # Each result gets a buffer of its own, so XLA copies one that comes twice.
+                self._end_fusion([value], [var], value.path)
+            returned.add(id(value))
         return work + self._region.work
 
     # Fusions.
@@ -176,6 +184,7 @@ class Estimator(walker.Walker[XlaValue]):
         enclosing = self._region
         region = _Region()
         self._region = region
+        self._returned.update(var for var in walker.body_of(jaxpr).outvars if isinstance(var, core.Var))
         outputs = self.walk(jaxpr, args)
         self._store(walker.body_of(jaxpr).outvars, outputs)
         if region.unfused is not NOTHING:
@@ -247,7 +256,11 @@ class Estimator(walker.Walker[XlaValue]):
             return [self._relayout(eqn, args)]
 
         self._count_arithmetic(eqn)
-        if name in fusion.FUSED:
+        open_dot = next((x.path for x in args if x.holds_dot), self.path if name in primitives.DOTS else ())
+        if open_dot and eqn.outvars[0] in self._fused_onward:
+            (contents,) = self._contents(eqn, args)
+            return [XlaValue(_sources(args), False, contents, open_dot, holds_dot=True)]
+        if name in fusion.FUSED and not open_dot:
             return [XlaValue(_sources(args), False, contents, self.path) for contents in self._contents(eqn, args)]
         if name in fusion.READS_PART:
             return self._parts(eqn, args)
@@ -256,9 +269,17 @@ class Estimator(walker.Walker[XlaValue]):
             operand_var, *update_vars = eqn.invars
             self._store([operand_var], [operand])
             self._end_fusion(updates, update_vars)
+        elif self._stays_in_vmem(eqn):
+            self._end_fusion(args, [], open_dot)
+            return [XlaValue({}, False, contents, self.path) for contents in self._contents(eqn, args)]
         else:
-            self._end_fusion(args, eqn.outvars)
+            self._end_fusion(args, eqn.outvars, open_dot)
         return self._stored_results(eqn, args)
+
+    def _stays_in_vmem(self, eqn: Eqn) -> bool:
+        """XLA keeps small results on the chip. They go to HBM only if a kernel, a loop or the caller takes them."""
+        fits = sum(map(self._splits.nbytes, eqn.outvars)) <= fusion.VMEM_SHARE * self.chip.info.vmem_capacity_bytes
+        return fits and self._returned.isdisjoint(eqn.outvars)
 
     def _count_arithmetic(self, eqn: Eqn) -> None:
         usage = units.usage_of(eqn, self.chip, in_kernel=False)

@@ -1,10 +1,13 @@
 """What XLA makes of the equations outside kernels: which it fuses into their consumers, and which work in place."""
 
+import collections
 import math
 
-from pallas_kernels.analysis import primitives
+from jax.extend import core
+
+from pallas_kernels.analysis import primitives, walker
 from pallas_kernels.analysis.cost import memory
-from pallas_kernels.analysis.walker import Eqn
+from pallas_kernels.analysis.walker import Eqn, Jaxpr, Var
 from pallas_kernels.pallas import tiling
 
 FUSED = primitives.ELEMENTWISE.keys() | primitives.names(
@@ -12,6 +15,21 @@ FUSED = primitives.ELEMENTWISE.keys() | primitives.names(
 )
 READS_PART = primitives.names("dynamic_slice gather slice split unstack")
 RELAYOUTS = primitives.names("reshape transpose")
+VMEM_SHARE = 1 / 2  # A fusion's results stay in VMEM if they take no more of it. Chosen by XLA's real timings.
+
+
+def fused_onward(jaxpr: Jaxpr) -> set[Var]:
+    """The variables whose only use is one elementwise operation, which XLA can append to the dot that makes them."""
+    body = walker.body_of(jaxpr)
+    readers = [eqn.invars for eqn in body.eqns] + [body.outvars]
+    uses = collections.Counter(var for read in readers for var in read if isinstance(var, core.Var))
+    return {
+        var
+        for eqn in body.eqns
+        if eqn.primitive.name in primitives.ELEMENTWISE
+        for var in eqn.invars
+        if isinstance(var, core.Var) and uses[var] == 1 and var.aval.shape == eqn.outvars[0].aval.shape
+    }
 
 
 def updates_in_place(eqn: Eqn) -> bool:
