@@ -281,6 +281,20 @@ class Estimator(walker.Walker[XlaValue]):
             parts.append(XlaValue(_new_buffer(round(source_bytes * share)), False, contents, self.path))
         return parts
 
+    def on_optimization_barrier(self, eqn: Eqn, args: list[XlaValue]) -> Sequence[XlaValue]:
+        self._store(eqn.invars, args)
+        return args
+
+    def on_empty(self, eqn: Eqn, args: list[XlaValue]) -> Sequence[XlaValue]:
+        return list(map(self._stored, eqn.outvars))
+
+    def on_new_ref(self, eqn: Eqn, args: list[XlaValue]) -> Sequence[XlaValue]:
+        """A ref takes over an array's memory, and gives it back. In between, anything may be written to it."""
+        self._store(eqn.invars, args)
+        return [self._stored(var, lazy_values.unknown(var.aval)) for var in eqn.outvars]
+
+    on_freeze = on_new_ref
+
     # Loops and branches. Their operands and results are in HBM.
 
     def _loop_body(
