@@ -73,25 +73,13 @@ class Findings:
         return "\n".join(map(str, self.findings)) or f"No findings on {self.on}."
 
 
-class Place(NamedTuple):
-    """The last three fields of a `Finding`."""
-
-    file: str
-    line: int
-    inside: str | None
-
-
-def place(path: EqnPath) -> Place:
-    """The line that made the last equation of `path`, or that called the tool if `path` is empty."""
+def at(path: EqnPath, kind: str, message: str, fix: str) -> Finding:
+    """A finding at the line that made the last equation of `path`, or that called the tool if `path` is empty."""
     frames = [frame for frame in _call_stack(path) if not frame.file.startswith(_MACHINERY)]
     innermost = frames[0]
     users = next((frame for frame in frames if not frame.file.startswith(_LIBRARIES)), innermost)
-    return Place(users.file, users.line, None if users == innermost else innermost.abbreviated())
-
-
-def at(path: EqnPath, kind: str, message: str, fix: str) -> Finding:
-    """A finding at the `place` of `path`."""
-    return Finding(kind, message, fix, *place(path))
+    inside = None if users == innermost else innermost.abbreviated()
+    return Finding(kind, message, fix, users.file, users.line, inside)
 
 
 def distinct(findings: Sequence[Finding]) -> list[Finding]:

@@ -4,6 +4,7 @@ Each function imports what it needs itself. When a new JAX renames something, on
 """
 
 import contextlib
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,12 +12,11 @@ from unittest import mock
 
 import jax
 import numpy as np
+from jax.experimental.pallas import tpu as pltpu
 from jax.extend import core
 from jax.typing import DTypeLike
 
 from pallas_kernels.analysis.walker import Eqn, Jaxpr
-
-_HAS_OWN_LINES = jax.make_user_context(False)  # Only so that JAX does not reuse a trace that was made without them.
 
 
 def expanded(closed: Jaxpr) -> Jaxpr:
@@ -38,33 +38,15 @@ def without_dead_code(closed: Jaxpr) -> Jaxpr:
 
 
 @contextlib.contextmanager
-def own_lines_in_kernels() -> Iterator[None]:
-    """A context in which a kernel's equations record their own lines.
+def tpu_info_from(device: Callable[[], jax.sharding.AbstractDevice | None]) -> Iterator[None]:
+    """A context in which `pltpu.get_tpu_info` describes `device()`, if there is one, and not the mesh's devices."""
+    module = sys.modules[pltpu.TpuInfo.__module__]
 
-    While JAX runs a custom derivative's rules, it gives every equation the line that called the custom function.
-    """
-    from jax._src import source_info_util
-    from jax._src.pallas import core as pallas_core
-    from jax._src.pallas import mpmd
+    def replaced(name: str, attribute: str) -> contextlib.AbstractContextManager[object]:
+        real = getattr(module, name)
+        return mock.patch.object(module, name, lambda: getattr(device(), attribute, None) or real())
 
-    def without_inherited_line(tracing_context: Callable[..., Any]) -> Callable[..., Any]:
-        @contextlib.contextmanager
-        def context(*args: object) -> Iterator[None]:
-            state = source_info_util._source_info_context
-            inherited = state.context
-            state.context = source_info_util.SourceInfo(None, inherited.name_stack)
-            try:
-                with tracing_context(*args):
-                    yield
-            finally:
-                state.context = inherited
-
-        return context
-
-    with contextlib.ExitStack() as patches:
-        for owner, name in ((pallas_core.GridMapping, "trace_env"), (mpmd, "mpmd_map_tracing_context")):
-            patches.enter_context(mock.patch.object(owner, name, without_inherited_line(getattr(owner, name))))
-        patches.enter_context(_HAS_OWN_LINES(True))
+    with replaced("get_device_kind", "device_kind"), replaced("get_num_device_cores", "num_cores"):
         yield
 
 
@@ -142,4 +124,38 @@ def gpu_arithmetic(
         mock.patch.object(gpu_callbacks, "np", numpy_with_model),
         mock.patch.object(interpreter, "_interpret_arithmetic_primitive", arithmetic),
     ):
+        yield
+
+
+_HAS_OWN_LINES = jax.make_user_context(False)  # Only so that JAX does not reuse a trace that was made without them.
+
+
+@contextlib.contextmanager
+def own_lines_in_kernels() -> Iterator[None]:
+    """A context in which a kernel's equations record their own lines.
+
+    While JAX runs a custom derivative's rules, it gives every equation the line that called the custom function.
+    """
+    from jax._src import source_info_util
+    from jax._src.pallas import core as pallas_core
+    from jax._src.pallas import mpmd
+
+    def without_inherited_line(tracing_context: Callable[..., Any]) -> Callable[..., Any]:
+        @contextlib.contextmanager
+        def context(*args: object) -> Iterator[None]:
+            state = source_info_util._source_info_context
+            inherited = state.context
+            state.context = source_info_util.SourceInfo(None, inherited.name_stack)
+            try:
+                with tracing_context(*args):
+                    yield
+            finally:
+                state.context = inherited
+
+        return context
+
+    with contextlib.ExitStack() as patches:
+        for owner, name in ((pallas_core.GridMapping, "trace_env"), (mpmd, "mpmd_map_tracing_context")):
+            patches.enter_context(mock.patch.object(owner, name, without_inherited_line(getattr(owner, name))))
+        patches.enter_context(_HAS_OWN_LINES(True))
         yield

@@ -108,10 +108,10 @@ def _path_to(kernel: _Kernel, origin: str) -> EqnPath:
 
 
 def _lines(kernel: _Kernel, outcome: passes.Outcome) -> tuple[LineSize, ...]:
-    operations: Counter[findings.Place] = Counter()
-    relayouts: Counter[findings.Place] = Counter()
+    operations: Counter[Finding] = Counter()
+    relayouts: Counter[Finding] = Counter()
     for origin, count in outcome.by_origin.items():
-        place = findings.place(_path_to(kernel, origin))
+        place = findings.at(_path_to(kernel, origin), kind="", message="", fix="")
         operations[place] += count
         relayouts[place] += outcome.relayouts_by_origin[origin]
-    return tuple(LineSize(*place, count, relayouts[place]) for place, count in operations.most_common())
+    return tuple(LineSize(x.file, x.line, x.inside, count, relayouts[x]) for x, count in operations.most_common())

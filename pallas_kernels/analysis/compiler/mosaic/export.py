@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.experimental.mosaic.dialects import tpu
-from jax.extend import core, source_info_util
+from jax.extend import source_info_util
 from jax.extend.mlir import ir, passmanager
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, AxisType
+from jax.sharding import AbstractMesh
 from jaxtyping import PyTree
 
-from pallas_kernels.analysis import walker
+from pallas_kernels.analysis import disguise, walker
 from pallas_kernels.analysis.walker import Eqn, EqnPath
 from pallas_kernels.core import chips
 
@@ -49,7 +49,7 @@ def module(kernel: EqnPath, on: str) -> Module:
         return eqn.replace(source_info=eqn.source_info.replace(name_stack=scope))
 
     mesh = next((eqn.params["mesh"] for eqn in enclosing if eqn.primitive.name == "shard_map"), None)
-    exported = _export(_rewritten(call, numbered), mesh.shape if mesh else {}, on)
+    exported = _export(_rewritten(call, numbered), mesh.abstract_mesh if mesh else None, on)
     return Module(_in_the_old_format(exported), equations)
 
 
@@ -59,31 +59,24 @@ def _rewritten(call: Eqn, change: Callable[[Eqn], Eqn]) -> Eqn:
     return call.replace(params=call.params | jax.tree.map(lambda body: walker.rewrite(body, change), bodies))
 
 
-def _export(call: Eqn, mesh_shape: dict[str, int], on: str) -> jax.export.Exported:
+def _export(call: Eqn, mesh: AbstractMesh | None, on: str) -> jax.export.Exported:
     """Unlike ordinary lowering, exporting keeps to the operations that older compilers know."""
     avals = [x.aval for x in call.invars]
     are_refs = [isinstance(aval, jax.ref.AbstractRef) for aval in avals]
 
     def alone(*arrays: jax.Array) -> PyTree:
         operands: list[Any] = [jax.new_ref(x) if is_ref else x for x, is_ref in zip(arrays, are_refs, strict=True)]
-        outputs = walker.bind(_rewritten(call, _in_this_context), operands, interpret=False)
+        outputs = walker.bind(call, operands, interpret=False)
         return outputs, [x[...] for x, is_ref in zip(operands, are_refs, strict=True) if is_ref]
 
     shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
-    with jax.set_mesh(None), chips.targeting(on):
-        if not mesh_shape:
+    # The kernel's types remember the mesh that it was traced under. That may be of CPUs, which then need the disguise.
+    with jax.set_mesh(None), chips.targeting(on), disguise.as_chip(on):
+        if mesh is None:
             return jax.export.export(jax.jit(alone), platforms=["tpu"])(*shapes)
-        chip = jax.sharding.get_abstract_mesh().abstract_device
-        sizes, names = tuple(mesh_shape.values()), tuple(mesh_shape)
-        mesh = AbstractMesh(sizes, names, (AxisType.Auto,) * len(names), abstract_device=chip)
         with jax.sharding.use_abstract_mesh(mesh):
             on_each_device = jax.shard_map(alone, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
             return jax.export.export(jax.jit(on_each_device), platforms=["tpu"])(*shapes)
-
-
-def _in_this_context(eqn: Eqn) -> Eqn:
-    """An equation remembers the mesh that it was traced under, which may be of CPUs. Pallas asks it for the chip."""
-    return core.new_jaxpr_eqn(eqn.invars, eqn.outvars, eqn.primitive, eqn.params, eqn.effects, eqn.source_info)
 
 
 def _in_the_old_format(exported: jax.export.Exported) -> str:

@@ -85,8 +85,8 @@ def _compile(text: str, generation: int, mxu_width: int) -> dict[str, Any]:
     try:
         _lay_out(module, generation, mxu_width)
     except ir.MLIRError as error:
-        cause = _cause(error)
-        return {"status": "unseen" if translate.is_about_something_newer(cause["reason"]) else "refused", **cause}
+        is_newer = any(map(translate.is_about_something_newer, error.error_diagnostics[:1]))
+        return {"status": "unseen" if is_newer else "refused", **_cause(error)}
     return {"status": "compiled", **count.operations(module)}
 
 

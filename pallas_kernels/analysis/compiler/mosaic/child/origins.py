@@ -13,6 +13,7 @@ from jaxlib.mlir import ir
 from . import walk
 
 _RELAYOUT = "relayout of "
+_TRANSLATION = "translation of "
 
 
 def locate(module: ir.Module) -> None:
@@ -60,7 +61,16 @@ def _put_in_a_scope(op: ir.Operation, location: ir.Location) -> None:
 
 def of(location: ir.Location) -> str:
     """The origin of an operation at this location. It is empty for one that no equation made."""
-    return _name(location).removeprefix(_RELAYOUT)
+    return _name(location).removeprefix(_RELAYOUT).removeprefix(_TRANSLATION)
+
+
+def translated(location: ir.Location) -> ir.Location:
+    """The location for operations that stand in for the one at `location`."""
+    return ir.Location.name(_TRANSLATION + of(location))
+
+
+def is_translated(location: ir.Location) -> bool:
+    return _name(location).startswith(_TRANSLATION)
 
 
 def is_relayout(location: ir.Location) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from jaxlib.mlir import ir
 
-from . import walk
+from . import origins, walk
 
 # What the passes say of an operation or a type that did not exist for them.
 _SIGNS_OF_SOMETHING_NEWER = (
@@ -13,9 +13,10 @@ _SIGNS_OF_SOMETHING_NEWER = (
 )
 
 
-def is_about_something_newer(refusal: str) -> bool:
-    """Whether this refusal is of a construct that we have no translation for."""
-    return any(sign in refusal for sign in _SIGNS_OF_SOMETHING_NEWER)
+def is_about_something_newer(refusal: ir.DiagnosticInfo) -> bool:
+    """Whether the passes refuse a construct that we have no translation for, or our translation of one."""
+    has_sign = any(sign in refusal.message for sign in _SIGNS_OF_SOMETHING_NEWER)
+    return has_sign or origins.is_translated(refusal.location)
 
 
 def newer_attributes(text: str) -> str:
@@ -27,7 +28,7 @@ def newer_constructs(module: ir.Module) -> None:
     """Translates a serialised module in place."""
     for op in walk.operations(module):
         if rule := _RULES.get(op.name.removeprefix(walk.SERIALISED)):
-            with ir.InsertionPoint(op), op.location:
+            with ir.InsertionPoint(op), origins.translated(op.location):
                 rule(op)
 
 
