@@ -9,6 +9,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
+from pallas_kernels.analysis.compiler.mosaic import install
 from pallas_kernels.core import chips, precision
 from pallas_kernels.core.backend import Implementation
 from pallas_kernels.core.spec import Control, KernelSpec
@@ -35,6 +36,7 @@ def run(
     emulate: str | None = None,
     tune: bool = False,
     mesh: str | None = None,
+    mosaic: bool = False,
 ) -> Report:
     """Checks kernels on this machine, as `python -m tpu_bridge` does. A bad argument raises `UsageError`.
 
@@ -49,6 +51,8 @@ def run(
       emulate: on a CPU, a chip whose rounding to imitate.
       tune: on a TPU, whether to search for faster tiles.
       mesh: the sizes of a data × model × sequence mesh to run on, such as "2x4".
+      mosaic: whether to run Mosaic's layout passes on the TPU kernels too, for each chip. Install them first, with
+        `python -m tpu_bridge --install-mosaic`.
 
     Returns:
       A `Report` with one result for each kernel and shape.
@@ -69,12 +73,19 @@ def run(
         raise UsageError("mesh: cannot be combined with 'gpu' unless there are GPUs")
     if mesh and (controls or tune):
         raise UsageError("mesh: cannot be combined with --controls or --tune, which run on one device")
+    if mosaic and controls:
+        raise UsageError("mosaic: cannot be combined with --controls, which are not the kernels")
+    if mosaic:
+        try:
+            install.require()
+        except install.NotInstalledError as error:
+            raise UsageError(str(error)) from error
     layout = meshes.make(meshes.parse(mesh)) if mesh else None
 
     def adapt(spec: KernelSpec) -> KernelSpec:
         return spec if layout is None else meshes.on_mesh(spec, layout)
 
-    runner = Runner(chosen, precision.PRESETS.get((policy or "").upper()), seed, emulate, tune)
+    runner = Runner(chosen, precision.PRESETS.get((policy or "").upper()), seed, emulate, tune, mosaic)
     if input is not None:
         cases = inputs.from_file(names, Path(os.path.expanduser(input)), adapt)
     else:  # An explicit policy is there to narrow, so it gets float32.

@@ -111,6 +111,16 @@ def _lowers(lowers: dict[str, bool | str]) -> str:
     return ", ".join(f"{on} {'yes' if outcome is True else f'NO ({outcome})'}" for on, outcome in lowers.items())
 
 
+def _mosaic(by_chip: dict[str, list[Result]]) -> str:
+    def outcome(kernel: Result) -> str:
+        if kernel["status"] == "compiled":
+            return f"{kernel['name']} yes ({kernel['operations']:,})"
+        return f"{'NO' if kernel['status'] == 'refused' else 'unseen'} ({kernel['place']}: {kernel['reason']})"
+
+    lines = (f"{on}: {', '.join(map(outcome, kernels))}" for on, kernels in by_chip.items())
+    return "\n    ".join(["whether each kernel compiles, and its operations", *lines])
+
+
 def _tuning(tuning: Result) -> str:
     outcomes = (f"{x['config']}: " + (x.get("rejected") or f"{x['seconds'] * 1e6:.1f} µs") for x in tuning["tried"])
     best = f"config=pk.{tuning['config']}" if tuning["config"] else "no tiles passed"
@@ -124,6 +134,7 @@ _LINES: dict[str, Callable[[Any], str]] = {
     "loss": _loss,
     "time": _time,
     "lowers": _lowers,
+    "mosaic": _mosaic,
     "tuning": _tuning,
 }
 

@@ -16,7 +16,7 @@ from pallas_kernels.core.types import Keywords
 from pallas_kernels.ops.common.reductions import counted_rows
 from pallas_kernels.testing import timing, verdicts
 from pallas_kernels.testing.command import one_line
-from tpu_bridge import devices, tuning
+from tpu_bridge import devices, mosaic, tuning
 from tpu_bridge.inputs import Case
 from tpu_bridge.report import Result
 
@@ -30,6 +30,7 @@ class Runner:
     seed: int
     emulate: str | None
     tune: bool
+    mosaic: bool = False
 
     def result(self, case: Case, control: Control | None) -> Result:
         """A kernel that fails to compile or run is a failed result, and the rest go on."""
@@ -54,6 +55,8 @@ class Runner:
             result |= self._judged(spec, control, given, result.get("gpu_kernel"))
             if not control:
                 result |= self._lowering(spec, given)
+            if self.mosaic:
+                result |= mosaic.compiled(spec, given)
             if self.tune:
                 result["tuning"] = tuning.search(spec, given, self.implementation)
         except Exception as error:

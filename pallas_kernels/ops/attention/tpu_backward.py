@@ -54,10 +54,10 @@ from pallas_kernels.ops.attention import tpu_bias
 from pallas_kernels.ops.attention.math import Statistics
 from pallas_kernels.ops.attention.plan import Gradients, Operands, Plan
 from pallas_kernels.ops.attention.tpu_blocks import BlockIndex, Blocks, Inputs, KeyRanges
-from pallas_kernels.ops.attention.tpu_tiles import TileView, for_each_head_and_tile, for_each_tile
+from pallas_kernels.ops.attention.tpu_tiles import TileView, for_each_head_and_tile, for_each_tile, zero_by_tiles
 from pallas_kernels.pallas import tiling
 from pallas_kernels.pallas.launch import launch
-from pallas_kernels.pallas.loops import fill_zeros, tile_slice
+from pallas_kernels.pallas.loops import tile_slice
 
 
 class _Tables(NamedTuple):
@@ -122,11 +122,12 @@ def _kernel(
 
     @pl.when(starts_dk_dv)
     def zero_dk_dv() -> None:
-        fill_zeros(acc.dk, acc.dv)
+        zero_by_tiles(acc.dk, axis=1, tile=config.compute_keys)
+        zero_by_tiles(acc.dv, axis=1, tile=config.compute_keys)
 
     @pl.when(starts_dq)
     def zero_dq() -> None:
-        fill_zeros(acc.dq)
+        zero_by_tiles(acc.dq, axis=2, tile=config.compute_queries)
 
     def add_tile(view: TileView) -> None:
         tile = view.load()

@@ -24,10 +24,10 @@ from pallas_kernels.core.types import Index, Ref
 from pallas_kernels.ops.attention import math as tile_math
 from pallas_kernels.ops.attention.plan import ForwardOutputs, Operands, Plan
 from pallas_kernels.ops.attention.tpu_blocks import BlockIndex, Blocks, Inputs, KeyRanges
-from pallas_kernels.ops.attention.tpu_tiles import TileView, for_each_head_and_tile, for_each_tile
+from pallas_kernels.ops.attention.tpu_tiles import TileView, for_each_head_and_tile, for_each_tile, zero_by_tiles
 from pallas_kernels.pallas import tiling
 from pallas_kernels.pallas.launch import launch
-from pallas_kernels.pallas.loops import fill_zeros, tile_slice
+from pallas_kernels.pallas.loops import tile_slice
 
 # The rows of `m_l_ref`.
 _M = slice(0, 1)
@@ -68,7 +68,7 @@ def _kernel(
         m, l = tile_math.initial_m_and_l(plan, sinks, (config.heads, 1, config.queries))
         m_l_ref[:, _M, :] = m
         m_l_ref[:, _L, :] = l
-        fill_zeros(acc_ref)
+        zero_by_tiles(acc_ref, axis=2, tile=config.compute_queries)
 
     def add_tile(view: TileView) -> None:
         tile = view.load()

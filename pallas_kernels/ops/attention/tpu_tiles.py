@@ -151,6 +151,20 @@ def for_each_head_and_tile(heads: int, tiles: int, body: Callable[[Index, Index]
     loop(heads, one_head)
 
 
+def zero_by_tiles(ref: Ref, axis: int, tile: int) -> None:
+    """Zeroes a float32 accumulator [heads, ., .]. One store of it all would unroll into thousands of operations."""
+    heads, rows, columns = ref.shape
+
+    def zero_tile(head: Index, index: Index) -> None:
+        part = tile_slice(index, tile)
+        if axis == 1:
+            ref[head, part, :] = jnp.zeros((tile, columns), jnp.float32)
+        else:
+            ref[head, :, part] = jnp.zeros((rows, tile), jnp.float32)
+
+    for_each_head_and_tile(heads, ref.shape[axis] // tile, zero_tile)
+
+
 def _transposed(x: jax.Array) -> jax.Array:
     """xᵀ. Mosaic transposes only whole registers, so an axis of size 1 is widened first."""
     rows, columns = x.shape

@@ -10,6 +10,7 @@ from . import origins, walk
 _SIGNS_OF_SOMETHING_NEWER = (
     "Not implemented: Unsupported operation",
     "Unsupported type in mosaic dialect: 'f8E8M0FNU'",
+    "Invalid input layout",  # They contradict themselves, as after the broadcast that `_strided_load` emits.
 )
 
 
