@@ -4,21 +4,26 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 # Without a card, JAX's CUDA plugin complains at every start, so it gets an environment of its own.
 GPU_VENV ?= .venv-gpu
+MOSAIC_TESTS ?= tests/mosaic
 INSTALL = bin/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test test-all test-gpu qualify lint docs benchmarks
+.PHONY: run test test-all test-gpu test-mosaic qualify lint docs benchmarks
 
 run: $(VENV)/installed
 	$(BIN)/python -m tpu_bridge --kernel kl_div --input sample
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow and not gpu and not gpu_build"
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow and not gpu and not gpu_build and not mosaic"
 
 test-all: $(VENV)/installed
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 test-gpu: $(GPU_VENV)/compilers
 	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python -m pytest -q -n 2 --dist worksteal -m "gpu or gpu_build"
+
+test-mosaic: $(VENV)/installed
+	$(BIN)/python -m tpu_bridge --install-mosaic
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m mosaic $(MOSAIC_TESTS)
 
 qualify: $(VENV)/installed
 	$(BIN)/python -m qualification

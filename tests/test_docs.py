@@ -18,6 +18,8 @@ PAGES = {str(path.relative_to(ROOT)): path for path in sorted([*ROOT.glob("*.md"
 def test_examples_run_and_links_resolve(name):
     text, scope = PAGES[name].read_text(encoding="utf-8"), {}
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        if example.startswith("# Needs Mosaic's passes"):  # tests/mosaic runs it.
+            continue
         if not example.startswith("# Needs JAX 0.11.2") or jax.__version_info__ >= backend.GPU_JAX:
             exec(compile(example, name, "exec"), scope)
     links = re.findall(r"\]\((?!http)([^)#]+)", text)

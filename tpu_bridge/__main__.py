@@ -39,7 +39,9 @@ CONTROLS = flags.DEFINE_bool("controls", False, "Run deliberately wrong variants
 EMULATE = flags.DEFINE_enum("emulate", None, devices.EMULATED, "Round as this chip would.", _FLAGS)
 TUNE = flags.DEFINE_bool("tune", False, "On a TPU: time and check other tiles, and print the best config=.", _FLAGS)
 MESH = flags.DEFINE_string("mesh", None, "Run sharded, over data x model x sequence devices: 2x4, say.", _FLAGS)
-MOSAIC = flags.DEFINE_bool("mosaic", False, "Also run Mosaic's layout passes on each TPU kernel, for each chip.", _FLAGS)
+MOSAIC = flags.DEFINE_bool(
+    "mosaic", False, "Also run Mosaic's layout passes on each TPU kernel, for each chip.", _FLAGS
+)
 INSTALL_MOSAIC = flags.DEFINE_bool("install-mosaic", False, "Download Mosaic's layout passes, once, and exit.", _FLAGS)
 
 

@@ -145,7 +145,7 @@ class _HazardFinder(walker.Walker[_Facts]):
         change = f"{x.str_short(short_dtypes=True)} to {list(eqn.outvars[0].aval.shape)}"
         crosses_lanes = lanes not in (1, new_lanes)
         is_aligned = lanes % LANES == 0 and new_lanes % LANES == 0
-        splits_words = lanes == new_lanes and bool(rows % _packing(x) or new_rows % _packing(x))
+        splits_words = lanes == new_lanes and rows > 1 and bool(rows % _packing(x) or new_rows % _packing(x))
         if crosses_lanes and x.dtype == jnp.bool_:
             message = f"This reshapes the last axis of a mask, {change}."
             self._report("boolean-reshape", message, "Compare int32 values at the final shape.")
@@ -224,13 +224,14 @@ def _reduced_axes(eqn: Eqn) -> set[int]:
 
 
 def _cannot_be_summed(eqn: Eqn, operand: _Facts) -> bool:
-    """After one reduction has dropped a tiled axis, a sum to a vector works only along lanes."""
+    """After a reduction has dropped a tiled axis, few sums work but that along the lanes of several rows."""
     shape = eqn.invars[0].aval.shape
     axes = _reduced_axes(eqn)
     if not operand.lost_axis or not axes:
         return False
-    if len(shape) == 1:
-        return operand.lost_axis == "lanes"
+    sums_one_vector = len(axes) == 1 and not eqn.outvars[0].aval.shape
+    if sums_one_vector:
+        return operand.lost_axis == "lanes" and axes == {-1}
     return axes != {-1} or shape[-2] == 1
 
 

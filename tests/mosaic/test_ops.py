@@ -1,0 +1,59 @@
+"""Compiles every op of the registry, forward and backward."""
+
+import itertools
+
+import pytest
+
+from pallas_kernels.core import chips
+from pallas_kernels.ops.registry import KERNELS
+from tests.helpers import every_kernel, every_tpu, training_step
+from tests.mosaic import options, tools
+
+pytestmark = pytest.mark.mosaic
+
+MOST_OPERATIONS = 40_000  # Users wait for the compiler too.
+_OVERSIZED = ("grouped_dense", "matmul", "linear_cross_entropy", "distillation_loss", "topk_distillation_loss")
+
+
+def verdicts(spec, calls, on, wrt=None):
+    programs = {name: tools.traced(*training_step(spec, inputs, wrt), on=on) for name, inputs in calls.items()}
+    found = tools.verdicts(programs, on)
+    assert all(len(kernels) >= 2 for kernels in found.values()), "A backward kernel is missing."
+    return found
+
+
+@every_kernel
+@every_tpu
+def test_compiles_with_each_policy_and_option(spec, on):
+    """Each chip gets every policy, and all options at once. Each option by itself goes to one chip, in turn."""
+    tiles = {"config": spec.small_config}  # With these, every grid axis has several steps and a ragged end.
+    inputs = spec.abstract_inputs() | tiles
+    wide = spec.abstract_inputs(dtype="float32") | tiles
+    calls = {"default tiles": spec.abstract_inputs(), "all options": options.all_together(spec, inputs)}
+    calls |= {repr(policy): wide | {"policy": policy} for policy in spec.function.policies}
+
+    alone = [*options.each_alone(spec, inputs)]
+    alone += [(dtype, spec.abstract_inputs(dtype=dtype) | tiles) for dtype in ("bfloat16", "float16")]
+    turn = (list(chips.TPUS).index(on) + list(KERNELS).index(spec.name)) % len(chips.TPUS)
+    calls |= dict(alone[turn :: len(chips.TPUS)])
+    tools.assert_compiled(verdicts(spec, calls, on))
+
+
+class OversizedError(Exception):
+    pass
+
+
+_IS_OVERSIZED = pytest.mark.xfail(raises=OversizedError, strict=True, reason="its kernels unroll whole blocks")
+
+
+@pytest.mark.parametrize(
+    "spec", [pytest.param(x, id=name, marks=_IS_OVERSIZED if name in _OVERSIZED else ()) for name, x in KERNELS.items()]
+)
+def test_default_kernels_are_small_at_real_sizes(spec):
+    """It stops at the first that is too large, so it begins with the chips that have the most VMEM."""
+    for on, shape in itertools.product(("v6e", "v5e", "7x", "v5p"), reversed(spec.real_shapes)):
+        found = verdicts(spec, {shape: spec.abstract_inputs(shape)}, on, spec.trained)
+        tools.assert_compiled(found)
+        for kernel in found[shape]:
+            if kernel.size.operations > MOST_OPERATIONS:
+                raise OversizedError(f"{shape} on {on}: {kernel.size}. Its largest line is {kernel.size.lines[0]}.")
