@@ -12,7 +12,7 @@ _STATIC_VALUES = {
     "soft_cap": (30.0,),
     "local_window_size": (100, (40, 7)),
     "num_classes": (555,),
-    "reduction": ("mean",),
+    "reduction": ("row_mean",),
 }
 _DTYPES = {Kind.FLOATS: jnp.float32, Kind.INTEGERS: jnp.int32, Kind.MASK: jnp.bool_, Kind.SCALAR: jnp.float32}
 _SAME_AXIS = {"all_keys": "keys"}  # On one device.
