@@ -30,7 +30,9 @@ def cores(count):
 
 def scoped(body, x, rows=128):
     def kernel(x_ref, out_ref):
-        @functools.partial(pl.run_scoped, block=pltpu.VMEM((rows, 128), x.dtype), result=pltpu.VMEM((rows, 128), x.dtype))
+        @functools.partial(
+            pl.run_scoped, block=pltpu.VMEM((rows, 128), x.dtype), result=pltpu.VMEM((rows, 128), x.dtype)
+        )
         def _(block, result):
             @pl.loop(0, len(x) // rows)
             def _(i):

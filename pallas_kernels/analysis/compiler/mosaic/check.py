@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jaxtyping import PyTree
 
-from pallas_kernels.analysis import findings, primitives, private, tracing, walker
+from pallas_kernels.analysis import disguise, findings, primitives, private, tracing, walker
 from pallas_kernels.analysis.compiler.mosaic import export, install, passes
 from pallas_kernels.analysis.compiler.mosaic.result import KernelSize, LineSize, Preflight
 from pallas_kernels.analysis.findings import Finding, Findings
@@ -42,7 +42,7 @@ def added_to(report: Findings, jaxpr: Jaxpr) -> Preflight:
 
 def of_call(fn: Callable[..., PyTree], *args: PyTree, on: str) -> list[Verdict]:
     """A verdict on each kernel of `fn(*args)`, without the other checks of `preflight`."""
-    with chips.targeting(on):
+    with chips.targeting(on), disguise.as_chip(on):
         (found,) = verdicts([tracing.trace(fn, *args).jaxpr], on)
     return found
 
@@ -108,10 +108,10 @@ def _path_to(kernel: _Kernel, origin: str) -> EqnPath:
 
 
 def _lines(kernel: _Kernel, outcome: passes.Outcome) -> tuple[LineSize, ...]:
-    operations: Counter[findings.Place] = Counter()
-    relayouts: Counter[findings.Place] = Counter()
+    operations: Counter[Finding] = Counter()
+    relayouts: Counter[Finding] = Counter()
     for origin, count in outcome.by_origin.items():
-        place = findings.place(_path_to(kernel, origin))
+        place = findings.at(_path_to(kernel, origin), kind="", message="", fix="")
         operations[place] += count
         relayouts[place] += outcome.relayouts_by_origin[origin]
-    return tuple(LineSize(*place, count, relayouts[place]) for place, count in operations.most_common())
+    return tuple(LineSize(x.file, x.line, x.inside, count, relayouts[x]) for x, count in operations.most_common())
