@@ -58,7 +58,8 @@ def _tokamax(shape: Shape) -> Contender:
     def variants(chip: Chip) -> Variants:
         tokens, size, classes = shape
         choices = tokamax_kernels.cross_entropy_tiles(tokens, size, classes, chip.name, chip.vmem_budget)
-        return {label(x): functools.partial(run, tokamax_kernels.cross_entropy(x, chip.vmem_budget)) for x in choices}
+        losses = {", ".join(map(label, x)): tokamax_kernels.cross_entropy(x, chip.vmem_budget) for x in choices}
+        return {name: functools.partial(run, loss) for name, loss in losses.items()}
 
     return Contender("tokamax", variants, platforms=("tpu",))
 
