@@ -26,7 +26,8 @@ class Backend:
     """What a call is built for."""
 
     implementation: Implementation  # Never "auto".
-    chip: chips.Chip  # The TPU whose tiles and errors are assumed: v6e, unless there is a real or abstract one.
+    chip: chips.Chip  # The TPU whose tiles are assumed: v6e, unless there is a real or abstract one.
+    ulps: chips.Ulps  # The errors of the elementary functions that it will get.
     platform: str  # Of the device that will run it.
 
 
@@ -75,7 +76,8 @@ def resolve(implementation: Implementation | None, offer: GpuOffer | None = None
         raise ValueError(f"implementation: 'tpu' needs a chip that JAX knows, got {tpu.device_kind!r}. Use 'xla'.")
     if implementation == "tpu" and chips.emulated():
         implementation = "interpret"
-    return Backend(implementation, tpu or chips.TPUS["v6e"], chips.platform())
+    chip = tpu or chips.TPUS["v6e"]
+    return Backend(implementation, chip, chip.ulps if implementation == "tpu" else chips.ulps(), chips.platform())
 
 
 def _automatic(tpu: chips.Chip | None, offer: GpuOffer) -> Implementation:

@@ -23,6 +23,17 @@ def fit(function: Callable[[np.ndarray], np.ndarray], degree: int, low: float, h
     return lowest_first[::-1].tolist()
 
 
+def fit_within(function: Callable[[np.ndarray], np.ndarray], error: float, low: float, high: float) -> list[float]:
+    """`fit`, at the lowest degree that keeps the relative error below `error`. `function` may be 0/0 at 0."""
+    points = np.linspace(low, high, 202)[1:-1]
+    stretched = high * 1.001  # This moves the middle node off 0.
+    for degree in range(1, 16):
+        coefficients = fit(function, degree, low, stretched)
+        if np.abs(np.polyval(coefficients, points) / function(points) - 1).max() < error:
+            break
+    return coefficients
+
+
 def polynomial(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
     """The polynomial with these coefficients, highest first, by Horner's rule. Its degree is at least 1."""
     highest, second, *lower = coefficients
@@ -34,6 +45,7 @@ def polynomial(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
 
 _LOG1P_OVER_X = fit(lambda x: np.log1p(x) / x, degree=7, low=0, high=1)
 _TANH_OVER_X = fit(lambda square: np.tanh(np.sqrt(square)) / np.sqrt(square), degree=5, low=0, high=1)  # In x².
+_ATANH_REST = fit(lambda square: (np.arctanh(np.sqrt(square)) / np.sqrt(square) - 1) / square, 3, 0, 1 / 9)  # In x².
 
 
 def log(x: jax.Array, ulps: Ulps) -> jax.Array:
@@ -49,6 +61,31 @@ def log1p(x: jax.Array, ulps: Ulps) -> jax.Array:
     if ulps.log1p <= ulps.exp:
         return jnp.log1p(x)
     return x * polynomial(_LOG1P_OVER_X, x)
+
+
+def x_minus_log1p(x: jax.Array) -> jax.Array:
+    """x − log(1 + x) for |x| ≤ 1/2, without cancellation. It uses log(1 + x) = 2·atanh(s), with s = x/(2 + x)."""
+    s = x * reciprocal(2 + x)
+    square = s * s
+    return s * (x - 2 * square * polynomial(_ATANH_REST, square))
+
+
+def log_near_one(x: jax.Array, ulps: Ulps) -> jax.Array:
+    """log(x), which near 1 has none of the error of the chip's exp."""
+    excess = x - 1
+    return jnp.where(jnp.abs(excess) < 0.5, excess - x_minus_log1p(excess), log(x, ulps))
+
+
+def two_difference(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """a − b as its rounded value and the rounding error (Knuth's two-sum)."""
+    rounded = a - b
+    b_part = a - rounded
+    return rounded, (a - (rounded + b_part)) + (b_part - b)
+
+
+def masked_product(weight: jax.Array, x: jax.Array) -> jax.Array:
+    """weight·x, which is 0 where the weight is, whatever x holds."""
+    return jnp.where(weight == 0, 0, weight * x)
 
 
 def soft_cap(x: jax.Array, cap: float, ulps: Ulps, scale: float = 1.0) -> tuple[jax.Array, jax.Array]:

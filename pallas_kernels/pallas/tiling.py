@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import PyTree
 
 from pallas_kernels.core.types import ShapeAndDtype
 
@@ -69,20 +69,6 @@ def padded(x: jax.Array, *sizes: int) -> jax.Array:
     if shape == x.shape:
         return x
     return jnp.pad(x, [(0, wanted - size) for wanted, size in zip(shape, x.shape, strict=True)])
-
-
-def pack(columns: Iterable[Float[Array, "rows 1"]]) -> Float[Array, "rows 128"]:
-    """The columns side by side in the first lanes of one register's width."""
-    first, *rest = columns
-    packed = jnp.broadcast_to(first, (len(first), LANES))
-    lane = jax.lax.broadcasted_iota(jnp.int32, packed.shape, 1)
-    for i, column in enumerate(rest, 1):
-        packed = jnp.where(lane == i, column, packed)
-    return packed
-
-
-def unpack(packed: Float[Array, "rows lanes"], names: Iterable[str]) -> dict[str, Float[Array, "rows 1"]]:
-    return {name: packed[:, i : i + 1] for i, name in enumerate(names)}
 
 
 def check_multiples(config: Any, **multiples: int) -> None:

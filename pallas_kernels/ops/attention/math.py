@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float
 from pallas_kernels.core.precision import FP32, round_to
 from pallas_kernels.core.types import Shape
 from pallas_kernels.numerics import elementary, mxu
-from pallas_kernels.numerics.kl_terms import LOWEST
+from pallas_kernels.numerics.softmax import LOWEST
 from pallas_kernels.ops.attention.plan import Gradients, Plan
 
 LOG2_E = math.log2(math.e)
@@ -85,7 +85,7 @@ def score_tile(
     scores = _dot(plan, key, query, mxu.NT)
     tanh = None
     if plan.soft_cap is not None:
-        scores, tanh = elementary.soft_cap(scores, plan.soft_cap, plan.backend.chip.ulps, plan.scale)
+        scores, tanh = elementary.soft_cap(scores, plan.soft_cap, plan.backend.ulps, plan.scale)
     elif plan.deferred_scale != plan.scale:
         scores *= plan.scale
     if bias is not None:

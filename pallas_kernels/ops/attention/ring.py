@@ -216,7 +216,7 @@ def _merged(a: Results, b: Results) -> Results:
     l = jnp.where(m == -jnp.inf, 1, a_weight + b_weight)
     acc = a_weight[..., None] * a.out + b_weight[..., None] * b.out
     out = acc * elementary.reciprocal(l)[..., None]
-    return Results(out, m, log_l=elementary.log(l, backend.resolve("auto").chip.ulps))
+    return Results(out, m, log_l=elementary.log(l, backend.resolve("auto").ulps))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

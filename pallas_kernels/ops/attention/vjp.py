@@ -52,7 +52,7 @@ def _forward(static: _Static, operands: Operands) -> tuple[Results, _Residuals]:
     out_dtype = jnp.bfloat16 if plan.policy.output_dtype == jnp.bfloat16 else jnp.float32
     out, tile_m, l = passes.forward(plan, vma.vary_alike(operands), out_dtype)
     sees_nothing = l == 0
-    log_l = elementary.log(jnp.where(sees_nothing, 1, l), plan.backend.chip.ulps)
+    log_l = elementary.log(jnp.where(sees_nothing, 1, l), plan.backend.ulps)
     m = jnp.where(sees_nothing, -jnp.inf, tile_m * plan.deferred_scale)
     results = Results(out, m, log_l)
     return results, _Residuals(results, tile_m)

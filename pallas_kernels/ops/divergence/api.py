@@ -171,9 +171,8 @@ def _plan(
 ) -> Plan:
     chosen = backend.resolve(implementation, backend.mosaic_offer(name))
     kernels = IMPLEMENTATIONS[chosen.implementation]
-    of_logits = name != "kl_div"
-    config = arguments.config(config, DivergenceConfig) or kernels.default_config(inputs, chosen.chip, of_logits)
-    return Plan(chosen, kernels, config, class_axis, of_logits)
+    config = arguments.config(config, DivergenceConfig) or kernels.default_config(inputs, chosen.chip, name == "jsd")
+    return Plan(chosen, kernels, config, class_axis, of_logits=name != "kl_div")
 
 
 def _from_logits(

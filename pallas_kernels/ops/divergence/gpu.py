@@ -5,19 +5,22 @@ share a processor, so some load while others compute. Unlike the copy engine, pl
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxtyping import PyTree
 
+from pallas_kernels.core.types import Index, Ref
+from pallas_kernels.numerics.softmax import Over
 from pallas_kernels.ops.divergence.plan import Block, Plan
-from pallas_kernels.ops.divergence.sweep import SUM, Combine, Out, Program, Row
+from pallas_kernels.ops.divergence.sweep import Out, Program, totals_of
+from pallas_kernels.pallas import columns
 from pallas_kernels.pallas.gpu_launch import WARPGROUP, launch
 from pallas_kernels.pallas.loops import loop
 
@@ -47,60 +50,89 @@ class _Pieces:
         return cls(count, width, count * width - classes, vector)
 
 
-def _piece(program: Program, pieces: _Pieces, names: Sequence[str], refs: Any, i: jax.Array, j: jax.Array) -> None:
-    """Runs the program on piece j of row i."""
-    (in_refs, row_ref), (out_refs, totals_ref) = refs
-    layout = plgpu.Layout.WG_STRIDED((pieces.width,), vec_size=pieces.vector)
-    start = jnp.minimum(j * pieces.width, in_refs[0].shape[1] - pieces.width)
-    classes = pl.ds(pl.multiple_of(start, pieces.vector), pieces.width)
-    values = [plgpu.load(ref.at[i, classes], layout=layout).astype(jnp.float32) for ref in in_refs]
+class _PieceSweep:
+    """A `Sweep` of piece j of row i, which it holds in registers. Its totals are scalars."""
 
-    def new_only(x: jax.Array, other: float) -> jax.Array:
-        if not pieces.repeated:
+    lanes: Over | None = None
+
+    def __init__(self, pieces: _Pieces, in_refs: Sequence[Ref], out_refs: Sequence[Ref], i: Index, j: Index) -> None:
+        start = jnp.minimum(j * pieces.width, in_refs[0].shape[1] - pieces.width)
+        self._pieces = pieces
+        self._out_refs = out_refs
+        self._place = i, pl.ds(pl.multiple_of(start, pieces.vector), pieces.width)
+        self._is_last = j == pieces.count - 1
+        self._layout = plgpu.Layout.WG_STRIDED((pieces.width,), vec_size=pieces.vector)
+        self._values = [plgpu.load(ref.at[self._place], layout=self._layout).astype(jnp.float32) for ref in in_refs]
+        self._passes = 0
+
+    def maxima(self) -> tuple[jax.Array, ...]:
+        self._passes += 1
+        return tuple(self._new_only(x, -jnp.inf).max() for x in self._values)
+
+    def __call__(self, step: Callable[..., Out], row: PyTree) -> PyTree:
+        wide = jax.tree.map(lambda x: jnp.broadcast_to(x, (self._pieces.width,)), row)
+        # Kept from an earlier pass, an intermediate would cost more in registers than it does to compute again.
+        out = step(wide, *(lax.optimization_barrier(self._values) if self._passes else self._values))
+        self._passes += 1
+        for ref, x in zip(self._out_refs, out.arrays, strict=True):
+            ref[self._place] = x.astype(ref.dtype)
+        return jax.tree.map(lambda x: self._new_only(x, 0.0).sum(), out.totals)
+
+    def _new_only(self, x: jax.Array, other: float) -> jax.Array:
+        if not self._pieces.repeated:
             return x
-        index = plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, x.shape, 0), layout)
-        return jnp.where((index < pieces.repeated) & (j == pieces.count - 1), other, x)
-
-    def sweep(step: Callable[..., Out], row: Row, totals: int, combine: Combine = SUM) -> Out:
-        wide = {name: jnp.broadcast_to(x, (pieces.width,)) for name, x in row.items()}
-        # Kept for a later pass, an intermediate would cost more in registers than it does to compute again.
-        out = step(wide, *(values if program.one_pass else lax.optimization_barrier(values)))
-        for ref, x in zip(out_refs, out.arrays, strict=True):
-            ref[i, classes] = x.astype(ref.dtype)
-        return Out(tuple(combine.axis(new_only(x, combine.identity)) for x in out.totals))
-
-    for k, total in enumerate(program.run(sweep, {name: row_ref[i, k] for k, name in enumerate(names)}).totals):
-        totals_ref[k, i, j] = total
+        index = plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, x.shape, 0), self._layout)
+        return jnp.where((index < self._pieces.repeated) & self._is_last, other, x)
 
 
-def run_in_pieces(program: Program, inputs: Sequence[jax.Array], row: Row, block: Block, plan: Plan) -> Out:
-    """Runs the program on each piece of at most `block.classes`, as on a whole row. Totals are [rows, pieces]."""
+def _pieces(inputs: Sequence[jax.Array], block: Block, stored: Sequence[DTypeLike] = ()) -> _Pieces:
+    widest = max(jnp.dtype(dtype).itemsize for dtype in (*(x.dtype for x in inputs), *stored))
+    return _Pieces.of(inputs[0].shape[1], block.classes, widest)
+
+
+def holds_whole_rows(inputs: Sequence[jax.Array], block: Block) -> bool:
+    return _pieces(inputs, block).count == 1
+
+
+def run(program: Program, inputs: Sequence[jax.Array], row: PyTree, block: Block, plan: Plan) -> Out:
+    """Each piece of at most `block.classes` is a part."""
     rows, classes = inputs[0].shape
-    pieces = _Pieces.of(
-        classes, block.classes, max(jnp.dtype(x).itemsize for x in (*(x.dtype for x in inputs), *program.dtypes))
-    )
+    pieces = _pieces(inputs, block, program.dtypes)
     padding = max(WARPGROUP - classes, 0)
     # Two pieces that store the same classes must take turns, so one block does both.
     shared = int(bool(program.dtypes and pieces.repeated and not padding))
     across = pieces.count - shared
+    row_structure = jax.tree.structure(row)
+    totals_structure = jax.tree.structure(totals_of(program, inputs, row))
 
-    def kernel(inputs: Any, outputs: Any, _: Any) -> None:
+    def kernel(inputs: tuple[Sequence[Ref], Ref], outputs: tuple[Sequence[Ref], Ref], _: PyTree) -> None:
+        in_refs, row_ref = inputs
+        out_refs, totals_ref = outputs
         index = lax.axis_index("block")
-        i, j = lax.div(index, jnp.int32(across)), lax.rem(index, jnp.int32(across))
-        run = functools.partial(_piece, program, pieces, tuple(row), (inputs, outputs), i)
-        loop(j + 1 + (j == across - 1).astype(jnp.int32), run, j) if shared else run(j)
+        i = lax.div(index, jnp.int32(across))
+        first = lax.rem(index, jnp.int32(across))
+
+        def one_piece(j: jax.Array) -> None:
+            given = row_structure.unflatten(row_ref[i, k] for k in range(row_structure.num_leaves))
+            totals = program.run(_PieceSweep(pieces, in_refs, out_refs, i, j), given)
+            for k, total in enumerate(jax.tree.leaves(totals)):
+                totals_ref[k, i, j] = total
+
+        if shared:
+            loop(first + 1 + (first == across - 1).astype(jnp.int32), one_piece, first)
+        else:
+            one_piece(first)
 
     inputs = [jnp.pad(x, ((0, 0), (padding, 0))) if padding else x for x in inputs]
-    table = jnp.concatenate(list(row.values()), axis=1) if row else None
     arrays = [jax.ShapeDtypeStruct(inputs[0].shape, dtype) for dtype in program.dtypes]
-    totals = jax.ShapeDtypeStruct((program.totals, rows, pieces.count), jnp.float32) if program.totals else None
-    arrays, totals = launch(
-        kernel, (inputs, table), (arrays, totals), name=program.name, blocks=rows * across, fast_math=plan.fast_math
+    num_totals = totals_structure.num_leaves
+    totals = jax.ShapeDtypeStruct((num_totals, rows, pieces.count), jnp.float32) if num_totals else None
+    arrays, written = launch(
+        kernel,
+        (inputs, columns.side_by_side(row)),
+        (arrays, totals),
+        name=program.name,
+        blocks=rows * across,
+        fast_math=plan.fast_math,
     )
-    return Out(tuple(totals[k] for k in range(program.totals)), tuple(x[:, padding:] for x in arrays))
-
-
-def run(program: Program, inputs: Sequence[jax.Array], row: Row, block: Block, plan: Plan) -> Out:
-    """Runs a program of one pass."""
-    out = run_in_pieces(program, inputs, row, block, plan)
-    return out._replace(totals=tuple(program.combine.axis(x, axis=1, keepdims=True) for x in out.totals))
+    return Out(totals_structure.unflatten(written[k] for k in range(num_totals)), tuple(x[:, padding:] for x in arrays))

@@ -1,96 +1,97 @@
-"""The passes that take a divergence between softmaxes, and its gradients. `numerics/kl_terms.py` has the notation."""
+"""The passes that take a divergence between softmaxes, and its gradients. The maths is in `numerics/`.
 
-import functools
-from typing import Any
+Each program's inputs are q's logits and p's.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import PyTree
 
-from pallas_kernels.core.chips import Ulps
-from pallas_kernels.numerics import elementary, kl_terms
-from pallas_kernels.numerics.kl_terms import Classes, CloseClasses, Row, anywhere, shifted
-from pallas_kernels.ops.divergence.sweep import MAX, Out, Program, Sweep
-
-# What the forward pass keeps of each row.
-SAVED = ("q_max", "p_max", "q_log_sum", "p_log_sum", "offset", "near", "p_kl", "q_kl")
-
-
-def _normalised(sweep: Sweep, row: Row, ulps: Ulps, with_kl: bool) -> Row:
-    """Two passes that normalise both rows. The second can sum the plain KL on its way."""
-    q_max, p_max = sweep(lambda _, q, p: Out((q, p)), {}, 2, MAX).totals
-    row = {**row, "q_max": jnp.maximum(q_max, kl_terms.LOWEST), "p_max": p_max}
-
-    def exponentials(row: Row, q_logits: jax.Array, p_logits: jax.Array) -> Out:
-        log_q, log_p = shifted(q_logits, row, "q"), shifted(p_logits, row, "p")
-        q, p = jnp.exp(log_q), jnp.exp(log_p)
-        return Out((q, p, jnp.where(p > 0, p * (log_p - log_q), 0)) if with_kl else (q, p))
-
-    q_sum, p_sum, *cross = sweep(exponentials, row, 3 if with_kl else 2).totals
-    # A q with every class masked has no mass: its log-probabilities stay −inf.
-    row |= {"q_log_sum": elementary.log(jnp.maximum(q_sum, 1), ulps), "p_log_sum": elementary.log(p_sum, ulps)}
-    if with_kl:
-        row["p_kl"] = cross[0] * elementary.reciprocal(p_sum) - (row["p_log_sum"] - row["q_log_sum"])
-    return row
+from pallas_kernels.numerics import jsd, kl, softmax
+from pallas_kernels.numerics.divergence_gradient import Gradients, Row
+from pallas_kernels.numerics.jsd import Jsd
+from pallas_kernels.numerics.kl import Kl
+from pallas_kernels.numerics.pair import Frame, Logits, Method, Pair
+from pallas_kernels.numerics.softmax import Scale, Softmax
+from pallas_kernels.ops.divergence.sweep import Out, Program, Sweep, across_lanes, one_pass
 
 
-def _plain(sweep: Sweep, row: Row, beta: float, ulps: Ulps) -> Row:
-    """Sums the plain formula: two passes for KL, three for JSD."""
-    row = _normalised(sweep, row, ulps, with_kl=not beta)
-    if not beta:
-        return row | {"q_kl": jnp.zeros(row["p_kl"].shape, jnp.float32)}
-    p_kl, q_kl = sweep(lambda row, q, p: Out(Classes(row, q, p, beta, ulps).kl_terms()), row, 2).totals
-    return row | {"p_kl": p_kl, "q_kl": q_kl}
+class Softmaxes(NamedTuple):
+    q: Softmax
+    p: Softmax
 
 
-def careful_sums(sweep: Sweep, row: Row, beta: float, ulps: Ulps) -> Out:
-    """One pass, for the totals that `kl_terms.refined` takes."""
-    return sweep(lambda row, q, p: Out(CloseClasses(row, q, p, beta, ulps).careful_terms()), row, 3 if beta else 2)
+def _summed(terms: Callable[..., PyTree], method: Method) -> Callable[..., Out]:
+    """The step that sums `kl.terms` or `jsd.terms`."""
+    return lambda frame, q_logits, p_logits: Out(terms(frame, q_logits, p_logits, method))
 
 
-def _careful(sweep: Sweep, row: Row, beta: float, ulps: Ulps) -> Row:
-    """Sums the near rows again, in one pass. The other rows keep their values."""
-    used = {name: value for name, value in row.items() if not name.endswith("_kl")}
-    return kl_terms.refined(row, careful_sums(sweep, used, beta, ulps).totals, beta)
+def _softmaxes(sweep: Sweep, scale: Scale | None) -> Softmaxes:
+    """Two passes, which normalise each side."""
+    tops = tuple(map(softmax.finite, sweep.maxima()))
+
+    def exponentials(row: tuple[tuple[jax.Array, ...], Scale | None], *logits: jax.Array) -> Out:
+        tops, scale = row
+        return Out([softmax.exp(x - top, scale) for x, top in zip(logits, tops, strict=True)])
+
+    return Softmaxes(*map(Softmax, tops, sweep(exponentials, (tops, scale))))
 
 
-def forward(beta: float, ulps: Ulps) -> Program:
-    """Returns the `SAVED` columns. The row may hold `scale`, which is 1/T."""
-
-    def run(sweep: Sweep, row: Row) -> Out:
-        row = _plain(sweep, row, beta, ulps)
-        row |= kl_terms.alignment(row) | {"near": kl_terms.is_near(row, beta)}
-        row = lax.cond(anywhere(row["near"]), lambda: _careful(sweep, row, beta, ulps), lambda: row)
-        return Out(tuple(row[name] for name in SAVED))
-
-    name, cost = ("jsd_forward", (30, 6)) if beta else ("kl_logits_forward", (13, 2))
-    return Program(name, run, len(SAVED), one_pass=False, cost=cost)
+def _softmaxes_of_all_lanes(sweep: Sweep, scale: Scale | None) -> Softmaxes:
+    sides = _softmaxes(sweep, scale)
+    return sides if sweep.lanes is None else Softmaxes(*(softmax.merge(x, scale, sweep.lanes) for x in sides))
 
 
-def normalisers(ulps: Ulps) -> Program:
-    """Returns the first four `SAVED` columns."""
+def kl_forward(method: Method) -> Program:
+    """Takes the scale, and gives a `Kl`."""
+    step = _summed(kl.terms, method)
 
-    def run(sweep: Sweep, row: Row) -> Out:
-        row = _normalised(sweep, row, ulps, with_kl=False)
-        return Out(tuple(row[name] for name in SAVED[:4]))
+    def run(sweep: Sweep, scale: Scale | None) -> Kl:
+        # In bfloat16 a TPU has no time for a pass that normalises, and a lane is a small enough part to do without.
+        if sweep.lanes is not None and method.logits == Logits.NARROW:
+            q_top, p_top = map(softmax.finite, sweep.maxima())
+            found = kl.unnormalised(q_top, p_top, sweep(step, Frame.unnormalised(q_top, p_top, scale)), method.ulps)
+        else:
+            pair = Pair.of(*_softmaxes(sweep, scale), method.ulps)
+            found = kl.normalised(pair, sweep(step, Frame.normalised(pair, scale)))
+        return found if sweep.lanes is None else kl.merge(found, scale, sweep.lanes, method.ulps)
 
-    return Program("softmax_sums", run, 4, one_pass=False)
+    return Program("kl_logits_forward", run, cost=(29, 2) if method.logits == Logits.NARROW else (50, 4))
 
 
-def backward(beta: float, ulps: Ulps, q_dtype: Any, p_dtype: Any, scale: bool) -> Program:
-    """Stores the gradient of each side that is given a dtype, and sums `scale_gradient` if `scale`."""
-    sides = {side: dtype for side, dtype in (("q", q_dtype), ("p", p_dtype)) if dtype is not None}
+def jsd_forward(method: Method) -> Program:
+    """Takes the scale, and gives a `Jsd`. It needs whole rows; parts take the next two programs instead."""
 
-    def gradients(kind: type[Classes], row: Row, q_logits: jax.Array, p_logits: jax.Array) -> Out:
-        classes = kind(row, q_logits, p_logits, beta, ulps)
-        return Out((classes.scale_gradient(),) if scale else (), tuple(map(classes.gradient, sides)))
+    def run(sweep: Sweep, scale: Scale | None) -> Jsd:
+        pair = Pair.of(*_softmaxes_of_all_lanes(sweep, scale), method.ulps)
+        sums = sweep(_summed(jsd.terms, method), jsd.frame_of(pair, scale, method.beta))
+        return jsd.of_sums(pair, across_lanes(sweep, sums), method.beta)
 
-    def run(sweep: Sweep, row: Row) -> Out:
-        return lax.cond(
-            anywhere(row["near"]),
-            lambda: sweep(functools.partial(gradients, CloseClasses), row, int(scale)),
-            lambda: sweep(functools.partial(gradients, Classes), row, int(scale)),
-        )
+    return Program("jsd_forward", run, cost=(64, 6))
 
-    name, cost = ("jsd_backward", (20, 3)) if beta else ("kl_logits_backward", (10, 2))
-    return Program(name, run, int(scale), tuple(sides.values()), cost=cost)
+
+SOFTMAXES = Program("softmax_sums", _softmaxes_of_all_lanes, cost=(10, 2))
+
+
+def jsd_sums(method: Method) -> Program:
+    """Takes the whole row's frame, and gives `jsd.Sums`."""
+    return one_pass("jsd_forward", _summed(jsd.terms, method), (), cost=(54, 4))
+
+
+def backward(method: Method, q_dtype: DTypeLike | None, p_dtype: DTypeLike | None, with_scale: bool) -> Program:
+    """Takes a `Row`. It stores the gradient of each side that is given a dtype, and may sum the `scale_terms`."""
+    stored = [(side, x) for side, x in ((Gradients.q, q_dtype), (Gradients.p, p_dtype)) if x is not None]
+    dtypes = tuple(dtype for _, dtype in stored)
+    is_rounded = not with_scale and all(dtype == jnp.bfloat16 for dtype in dtypes)
+
+    def step(row: Row, q_logits: jax.Array, p_logits: jax.Array) -> Out:
+        gradients = Gradients(row, q_logits, p_logits, method, is_rounded)
+        return Out(gradients.scale_terms() if with_scale else None, tuple(side(gradients) for side, _ in stored))
+
+    name, transcendentals = ("jsd_backward", 4) if method.beta else ("kl_logits_backward", 2)
+    vector_ops = (35 if method.beta else 21) + 18 * (not is_rounded) + 8 * (len(stored) == 2) + 35 * with_scale
+    return one_pass(name, step, dtypes, (vector_ops, transcendentals))

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax
+
 from pallas_kernels.core import chips
 from pallas_kernels.core.backend import Backend
 from pallas_kernels.core.types import MeshAxis, ShapeAndDtype
@@ -22,14 +24,14 @@ class Kernels(NamedTuple):
     Attributes:
       default_config: takes the inputs, the chip, and whether the forward pass wants whole rows.
       run: `run(program, inputs, row, block, plan)` runs a program on matrices.
-      run_in_pieces: the same, on each piece of a row by itself, where no block can hold a whole row.
+      holds_whole_rows: whether `run` leaves the rows of these inputs in one part.
       has_tpu_layout: whether inputs must be loadable on a TPU, and are tiled as there.
       fast_math: whether the logits forms get a GPU's approximate exp and log. They are written for worse.
     """
 
     default_config: Callable[[Sequence[ShapeAndDtype], chips.Chip, bool], DivergenceConfig]
     run: Callable[..., Out]
-    run_in_pieces: Callable[..., Out] | None = None
+    holds_whole_rows: Callable[[Sequence[jax.Array], Block], bool]
     has_tpu_layout: bool = False
     fast_math: bool = False
 
@@ -51,7 +53,7 @@ class Plan:
 
     @property
     def ulps(self) -> chips.Ulps:
-        return chips.FAST_GPU_ULPS if self.fast_math else self.backend.chip.ulps
+        return chips.FAST_GPU_ULPS if self.fast_math else self.backend.ulps
 
     @property
     def forward_block(self) -> Block:

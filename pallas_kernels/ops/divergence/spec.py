@@ -25,7 +25,7 @@ from pallas_kernels.pallas.tiling import nbytes
 
 
 def _logits(draw: Draw, shape: Shape) -> tuple[jax.Array, jax.Array]:
-    """The first rows have nearly converged and the last are far apart, so both kinds of pass run."""
+    """The first rows have nearly converged and the last are far apart, so both forms of each term are used."""
     student = 2 * draw(shape)
     distance = np.geomspace(0.01, 4, shape[0], dtype=np.float32)[:, None]
     return student, student + distance * draw(shape)
@@ -86,7 +86,7 @@ def _spec(
     def config(inputs: Keywords) -> DivergenceConfig:
         chosen = backend.resolve("auto")
         default_config = IMPLEMENTATIONS[chosen.implementation].default_config
-        return default_config((inputs[student], inputs[teacher]), chosen.chip, of_logits)
+        return default_config((inputs[student], inputs[teacher]), chosen.chip, op is api.jsd)
 
     arguments = {
         student: Argument(Kind.OPERAND, "*rows classes", trained=True),

@@ -1,44 +1,50 @@
 """The contract between the divergences' maths and what runs it.
 
-The maths is a *program*: a function of a `Sweep`, which it calls once for each pass that it needs over the
-classes. It never sees a block, a ref or a grid, so the TPU kernels and XLA run the very same code.
+The maths is a *program*: a function of a `Sweep`, which it calls once for each pass that it needs over the classes. It
+never sees a block, a ref or a grid, so the TPU kernels, the GPU kernels and XLA run the very same code.
+
+A runner may cut rows into parts, and run the program on each as on a whole row. It returns the program's totals as
+[rows, parts], and the caller merges those.
 """
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
+from jaxtyping import PyTree
 
 from pallas_kernels.core import vma
-from pallas_kernels.numerics.kl_terms import Row
+from pallas_kernels.numerics.softmax import Over
 
 
 class Out(NamedTuple):
-    """What one pass gives."""
+    """What a pass or a program gives."""
 
-    totals: tuple[jax.Array, ...] = ()  # Reduced over the classes into columns.
+    totals: PyTree = None  # Summed over the classes.
     arrays: tuple[jax.Array, ...] = ()  # Kept, class by class.
 
 
-class Combine(NamedTuple):
-    pair: Callable[[jax.Array, jax.Array], jax.Array]
-    axis: Callable[..., jax.Array]
-    devices: Callable[..., Any]
-    identity: float
-
-
-SUM = Combine(jnp.add, jnp.sum, lax.psum, 0.0)
-MAX = Combine(jnp.maximum, jnp.max, lax.pmax, -float("inf"))
-
-
 class Sweep(Protocol):
-    def __call__(self, step: Callable[..., Out], row: Row, totals: int, combine: Combine = SUM) -> Out:
-        """Applies `step(row, *inputs)` to float32 chunks of the inputs, and combines its `totals` totals."""
+    """Goes over the classes of some rows."""
+
+    # A TPU keeps its totals lane by lane, as [rows, 128], and the program reduces those last. Elsewhere this is None.
+    lanes: Over | None
+
+    def maxima(self) -> tuple[jax.Array, ...]:
+        """Of each input, in float32."""
+
+    def __call__(self, step: Callable[..., Out], row: PyTree) -> PyTree:
+        """The totals of `step(row, *inputs)`, whose arrays are stored. It gets float32 chunks, and `row` to match."""
+
+
+def across_lanes(sweep: Sweep, totals: PyTree) -> PyTree:
+    """The sums over all of the sweep's classes."""
+    return totals if sweep.lanes is None else sweep.lanes.sums(totals)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,46 +53,63 @@ class Program:
 
     Attributes:
       name: the kernel's name in profiles.
-      run: `run(sweep, row)` makes the passes.
-      totals: how many columns it returns.
+      run: `run(sweep, row)` makes the passes, and gives a pytree of columns. `row` is one too.
       dtypes: the dtypes in which its arrays are stored.
-      one_pass: whether it is a single pass, and so may be given a slice of the classes at a time.
-      cost: roughly its vector operations and transcendentals per class, for XLA's scheduler.
-      combine: how the totals of such slices combine.
+      cost: roughly its vector operations and transcendentals per class. They size its chunks, and guide XLA's scheduler.
     """
 
     name: str
-    run: Callable[[Sweep, Row], Out]
-    totals: int
+    run: Callable[[Sweep, PyTree], PyTree]
     dtypes: tuple[DTypeLike, ...] = ()
-    one_pass: bool = True
     cost: tuple[int, int] = (8, 1)
-    combine: Combine = SUM
 
 
-def pass_by_pass(program: Program, row: Row, run: Callable[[Program, Row], Out]) -> Out:
-    """Runs a program by handing each of its passes to `run` as a program of its own."""
-
-    def sweep(step: Callable[..., Out], row: Row, totals: int, combine: Combine = SUM) -> Out:
-        def alone(sweep: Sweep, row: Row) -> Out:
-            return sweep(step, row, totals, combine)
-
-        return run(dataclasses.replace(program, run=alone, totals=totals, one_pass=True, combine=combine), row)
-
-    return program.run(sweep, row)
+def one_pass(name: str, step: Callable[..., Out], dtypes: tuple[DTypeLike, ...], cost: tuple[int, int]) -> Program:
+    """The program that only sums and stores what `step` gives."""
+    return Program(name, lambda sweep, row: across_lanes(sweep, sweep(step, row)), dtypes, cost)
 
 
-def in_slabs(run: Callable[..., Out], height: int, program: Program, inputs: Sequence[jax.Array], row: Row) -> Out:
+class WholeRows:
+    """The sweep of plain JAX: everything at once."""
+
+    lanes: Over | None = None
+
+    def __init__(self, inputs: Sequence[jax.Array]) -> None:
+        self._inputs = [x.astype(jnp.float32) for x in inputs]
+        self.arrays: tuple[jax.Array, ...] = ()
+
+    def maxima(self) -> tuple[jax.Array, ...]:
+        return tuple(x.max(-1, keepdims=True) for x in self._inputs)
+
+    def __call__(self, step: Callable[..., Out], row: PyTree) -> PyTree:
+        totals, self.arrays = step(row, *self._inputs)
+        return jax.tree.map(lambda x: x.sum(-1, keepdims=True), totals)
+
+
+def on_whole_rows(program: Program, inputs: Sequence[jax.Array], row: PyTree) -> Out:
+    sweep = WholeRows(inputs)
+    totals = program.run(sweep, row)
+    return Out(totals, tuple(x.astype(dtype) for x, dtype in zip(sweep.arrays, program.dtypes, strict=True)))
+
+
+def totals_of(program: Program, inputs: Sequence[jax.Array], row: PyTree) -> PyTree:
+    """The structure of the program's totals."""
+    return jax.eval_shape(lambda inputs, row: on_whole_rows(program, inputs, row).totals, inputs, row)
+
+
+def in_slabs(run: Callable[..., Out], height: int, inputs: Sequence[jax.Array], row: PyTree) -> Out:
     """`run(inputs, row)`, on `height` rows at a time."""
-    rows, classes = inputs[0].shape
+    rows = len(inputs[0])
 
-    def slab(i: jax.Array, out: Out) -> Out:
+    @jax.jit  # It is traced once, for its shapes and for the loop.
+    def on_slab(start: jax.Array, inputs: Sequence[jax.Array], row: PyTree) -> Out:
+        return run(*jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, height), (inputs, row)))
+
+    def add_slab(i: jax.Array, out: Out) -> Out:
         start = i * height  # Slicing clamps this, so the last slab overlaps its neighbour.
-        part = run(*jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, height), (inputs, row)))
-        return jax.tree.map(lambda x, y: lax.dynamic_update_slice_in_dim(x, y, start, 0), out, part)
+        return jax.tree.map(lambda x, y: lax.dynamic_update_slice_in_dim(x, y, start, 0), out, on_slab(start, inputs, row))
 
-    empty = Out(
-        (jnp.zeros((rows, 1), jnp.float32),) * program.totals,
-        tuple(jnp.zeros((rows, classes), dtype) for dtype in program.dtypes),
-    )
-    return lax.fori_loop(0, pl.cdiv(rows, height), slab, vma.vary_alike((empty, inputs))[0])
+    first = jnp.int32(0)
+    shapes = on_slab.eval_shape(first, inputs, row)
+    empty = jax.tree.map(lambda x: jnp.zeros((rows, x.shape[1]), x.dtype), shapes)
+    return lax.fori_loop(first, jnp.int32(pl.cdiv(rows, height)), add_slab, vma.vary_over(empty, vma.varying_axes(inputs)))

@@ -1,84 +1,100 @@
-"""The body of the TPU kernels: a program on one block, swept chunk by chunk so that values stay small."""
+"""How a TPU kernel goes over one block: chunk by chunk, and lane by lane.
 
-import functools
+Each of a register's 128 lanes is a part of the row, with its own maximum and sums. So nothing crosses lanes until the
+program merges them, once for each block.
+"""
+
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jaxtyping import Array, Float, PyTree
 
-from pallas_kernels.ops.divergence.sweep import SUM, Combine, Out, Program, Row
-from pallas_kernels.pallas import tiling
-from pallas_kernels.pallas.tiling import LANES
+from pallas_kernels.core.chips import Chip
+from pallas_kernels.core.types import Ref, Shape
+from pallas_kernels.numerics import softmax
+from pallas_kernels.numerics.softmax import Over
+from pallas_kernels.ops.divergence.sweep import Out
+from pallas_kernels.pallas.loops import tile_slice
+from pallas_kernels.pallas.tiling import LANES, SUBLANES
 
-_CHUNK_ELEMENTS = 32 * 1024  # 32 registers: enough independent work to fill the vector unit's pipeline.
+Combine = Callable[[jax.Array, jax.Array], jax.Array]
 
-
-def chunk_width(rows: int, classes: int) -> int:
-    return tiling.floor_power_of_two(max(LANES, min(_CHUNK_ELEMENTS // rows, classes)))
-
-
-def _fold(x: jax.Array, combine: Combine) -> jax.Array:
-    """Halves the width down to one register's, which takes no cross-lane operation."""
-    while (half := x.shape[1] // 2) >= LANES:
-        x = combine.pair(x[:, :half], x[:, half:])
-    return x
-
-
-class _BlockSweep:
-    """Sweeps the valid classes of a block. The ragged end is read at its true width, so nothing is masked."""
-
-    def __init__(self, in_refs: Sequence[Any], out_refs: Sequence[Any], classes: int) -> None:
-        self.in_refs, self.out_refs = in_refs, out_refs
-        self.rows, block = in_refs[0].shape
-        self.width = chunk_width(self.rows, block)
-        self.tail_start, self.tail = (classes - 1) % block + 1 - classes % self.width, classes % self.width
-        self.chunks: Any = block // self.width
-        self.is_last: Any = True
-        if classes > block:
-            self.is_last = pl.program_id(1) == classes // block
-            self.chunks = jnp.where(self.is_last, jnp.int32(classes % block // self.width), jnp.int32(self.chunks))
-
-    def _visit(self, step: Callable[..., Out], row: Row, columns: Any) -> tuple[jax.Array, ...]:
-        out = step(row, *(ref[:, columns].astype(jnp.float32) for ref in self.in_refs))
-        for ref, x in zip(self.out_refs, out.arrays, strict=True):
-            ref[:, columns] = x.astype(ref.dtype)
-        return out.totals
-
-    def __call__(self, step: Callable[..., Out], row: Row, totals: int, combine: Combine = SUM) -> Out:
-        reduce = functools.partial(combine.axis, axis=1, keepdims=True)
-
-        def whole_chunks() -> tuple[jax.Array, ...]:
-            wide = {name: jnp.broadcast_to(x, (self.rows, self.width)) for name, x in row.items()}
-
-            def body(i: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-                parts = self._visit(step, wide, pl.ds(pl.multiple_of(i * self.width, self.width), self.width))
-                return tuple(combine.pair(a, _fold(b, combine)) for a, b in zip(carry, parts, strict=True))
-
-            start = (jnp.full((self.rows, LANES), combine.identity, jnp.float32),) * totals
-            return tuple(map(reduce, lax.fori_loop(jnp.int32(0), jnp.int32(self.chunks), body, start)))
-
-        def ragged_end() -> tuple[jax.Array, ...]:
-            return tuple(map(reduce, self._visit(step, row, pl.ds(self.tail_start, self.tail))))
-
-        if self.in_refs[0].shape[1] < self.width:
-            return Out(ragged_end())
-        columns = whole_chunks()
-        if not self.tail:
-            return Out(columns)
-
-        def with_end() -> tuple[jax.Array, ...]:
-            return tuple(map(combine.pair, columns, ragged_end()))
-
-        return Out(with_end() if self.is_last is True else lax.cond(self.is_last, with_end, lambda: columns))
+# Each turn of a loop fills and drains the units, which takes over a hundred cycles. So a turn does as much as it can,
+# short of making the kernel slow to compile.
+_CHUNK_OPERATIONS = 22_000
+_MOST_REGISTERS = 768  # Of a chunk, whose intermediate values take VMEM.
 
 
-def body(program: Program, names: Sequence[str], classes: int, *refs: Any) -> None:
-    """Per-row values cross HBM with the rows along the lanes: as columns they would be padded 128-fold."""
-    in_refs, row_ref, out_refs, totals_ref = refs
-    row = tiling.unpack(row_ref[...].T, names) if names else {}
-    totals = program.run(_BlockSweep(in_refs, out_refs, classes), row).totals
-    if totals:
-        totals_ref[...] = tiling.pack(totals).T[: totals_ref.shape[0]]
+def _fold(x: Float[Array, "rows width"], combine: Combine) -> Float[Array, "rows 128"]:
+    """Combines a row's registers into one."""
+    registers = x.shape[1] // LANES
+    if registers == 1:
+        return x
+    half = registers // 2 * LANES
+    folded = _fold(combine(x[:, :half], x[:, half : 2 * half]), combine)
+    return combine(folded, x[:, 2 * half :]) if registers % 2 else folded
+
+
+class BlockSweep:
+    """A `Sweep` of one block of rows that have `classes` in all.
+
+    A loop goes over equal chunks that lie inside the array in every block. The few registers after those are masked.
+    """
+
+    lanes: Over | None = softmax.LAST_AXIS
+
+    def __init__(self, in_refs: Sequence[Ref], out_refs: Sequence[Ref], classes: int, cost: int, chip: Chip) -> None:
+        """`cost` is the program's vector operations per class."""
+        self._in_refs = in_refs
+        self._out_refs = out_refs
+        self._classes = classes
+        self._chip = chip
+        self._rows, self._width = in_refs[0].shape
+
+        # The last block is the shortest. Its last register is left to the tail, which gives the loop its first totals.
+        always_valid = (classes - 1) % self._width // LANES
+        most = max(min(_CHUNK_OPERATIONS // cost, _MOST_REGISTERS) * SUBLANES // self._rows, 1)
+        self._chunks = pl.cdiv(always_valid, most)
+        self._chunk_width = always_valid // max(self._chunks, 1) * LANES
+        self._tail_start = self._chunks * self._chunk_width
+
+    def maxima(self) -> tuple[jax.Array, ...]:
+        has_bf16_arithmetic = self._chip.info.generation >= 6
+
+        def visit(columns: pl.Slice, is_tail: bool) -> PyTree:
+            chunks = [ref[:, columns] for ref in self._in_refs]
+            return tuple(x if has_bf16_arithmetic and not is_tail else x.astype(jnp.float32) for x in chunks)
+
+        return self._reduce(visit, jnp.maximum, -jnp.inf)
+
+    def __call__(self, step: Callable[..., Out], row: PyTree) -> PyTree:
+        registers = jax.tree.map(lambda x: jnp.broadcast_to(x, (self._rows, LANES)), row)
+
+        def visit(columns: pl.Slice, _: bool) -> PyTree:
+            wide = jax.tree.map(lambda x: jnp.tile(x, (1, columns.size // LANES)), registers)
+            out = step(wide, *(ref[:, columns].astype(jnp.float32) for ref in self._in_refs))
+            for ref, x in zip(self._out_refs, out.arrays, strict=True):
+                ref[:, columns] = x.astype(ref.dtype)
+            return out.totals
+
+        return self._reduce(visit, jnp.add, 0.0)
+
+    def _reduce(self, visit: Callable[[pl.Slice, bool], PyTree], combine: Combine, identity: float) -> PyTree:
+        """Combines what `visit(columns, is_tail)` gives for each chunk, into float32 [rows, 128]."""
+
+        def folded(terms: PyTree) -> PyTree:
+            return jax.tree.map(lambda x: _fold(x, combine).astype(jnp.float32), terms)
+
+        def add_chunk(i: jax.Array, totals: PyTree) -> PyTree:
+            return jax.tree.map(combine, totals, folded(visit(tile_slice(i, self._chunk_width), False)))
+
+        tail = visit(pl.ds(self._tail_start, self._width - self._tail_start), True)
+        totals = folded(jax.tree.map(lambda x: jnp.where(self._is_in_array(x.shape), x, identity), tail))
+        return lax.fori_loop(jnp.int32(0), jnp.int32(self._chunks), add_chunk, totals) if self._chunks else totals
+
+    def _is_in_array(self, tail_shape: Shape) -> jax.Array:
+        first_class = pl.program_id(1) * self._width + self._tail_start
+        return lax.broadcasted_iota(jnp.int32, tail_shape, 1) < self._classes - first_class

@@ -6,14 +6,18 @@ from collections.abc import Callable, Iterable, Sequence
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from pallas_kernels.core import autodiff, vma
-from pallas_kernels.numerics import kl_terms
-from pallas_kernels.numerics.kl_terms import Row
-from pallas_kernels.ops.divergence import logits, pieces, probabilities
+from pallas_kernels.numerics import divergence_gradient, jsd, kl, softmax
+from pallas_kernels.numerics.elementary import masked_product
+from pallas_kernels.numerics.jsd import Jsd
+from pallas_kernels.numerics.kl import Kl
+from pallas_kernels.numerics.pair import Logits, Method, Pair
+from pallas_kernels.numerics.softmax import Scale
+from pallas_kernels.ops.divergence import logits, probabilities
 from pallas_kernels.ops.divergence.plan import Block, Plan
-from pallas_kernels.ops.divergence.sweep import Out, Program, pass_by_pass
+from pallas_kernels.ops.divergence.sweep import Out, Program
 
 Matrix = Float[Array, "rows classes"]
 Column = Float[Array, "rows 1"]
@@ -22,20 +26,8 @@ Dtypes = Sequence[DTypeLike | None]  # Of each operand's gradient; None if it is
 Gradients = tuple[jax.Array | None, ...]
 
 
-def _run(plan: Plan, program: Program, inputs: Sequence[jax.Array], row: Row, block: Block) -> Out:
+def _run(plan: Plan, program: Program, inputs: Sequence[jax.Array], row: PyTree, block: Block) -> Out:
     return plan.kernels.run(program, *vma.vary_alike((inputs, row)), block, plan)
-
-
-def _run_forward(plan: Plan, program: Program, inputs: Sequence[jax.Array], row: Row) -> Out:
-    """With the classes split over devices, each pass ends with an exchange of its totals."""
-    if plan.class_axis is None or plan.per_class:
-        return _run(plan, program, inputs, row, plan.forward_block)
-
-    def one_pass(part: Program, row: Row) -> Out:
-        own = _run(plan, part, inputs, row, plan.forward_block)
-        return Out(part.combine.devices(own.totals, plan.class_axis))
-
-    return pass_by_pass(program, row, one_pass)
 
 
 def _in_operand_order(dtypes: Dtypes, wanted_gradients: Iterable[jax.Array]) -> Gradients:
@@ -44,21 +36,21 @@ def _in_operand_order(dtypes: Dtypes, wanted_gradients: Iterable[jax.Array]) -> 
 
 
 def _tangent(
-    backward: Callable[..., Gradients], plan: Plan, operands: Sequence[Matrix], row: Row | None, tangents: Gradients
+    backward: Callable[..., Gradients], plan: Plan, operands: Sequence[Matrix], row: PyTree, tangents: Gradients
 ) -> jax.Array:
     """Rows are independent, so the gradients for a cotangent of ones hold the whole Jacobian."""
     rows, classes = operands[0].shape
     ones = jnp.ones((rows, classes if plan.per_class else 1), jnp.float32)
     slopes = backward(plan, operands, row, ones, [None if x is None else jnp.float32 for x in tangents])
     pairs = zip(slopes, tangents, strict=True)
-    terms = [kl_terms.weighted(slope, x) for slope, x in pairs if slope is not None and x is not None]
+    terms = [masked_product(slope, x) for slope, x in pairs if slope is not None and x is not None]
     return functools.reduce(jnp.add, terms if plan.per_class else [x.sum(1, keepdims=True) for x in terms])
 
 
 def _probabilities_forward(plan: Plan, operands: tuple[Matrix, Matrix]) -> tuple[jax.Array, None]:
-    out = _run_forward(plan, probabilities.forward(plan.log_target, plan.ulps, plan.per_class), operands, {})
-    (losses,) = out.arrays if plan.per_class else out.totals
-    return losses, None
+    program = probabilities.forward(plan.log_target, plan.ulps, plan.per_class)
+    out = _run(plan, program, operands, None, plan.forward_block)
+    return out.arrays[0] if plan.per_class else softmax.last_axis_and(plan.class_axis).sums(out.totals), None
 
 
 def _probabilities_backward(
@@ -69,9 +61,9 @@ def _probabilities_backward(
     program = probabilities.backward(plan.log_target, plan.ulps, log_q_dtype, target_dtype)
     inputs = [target] if target_dtype is None else [target, log_q]
     if plan.per_class:
-        out = _run(plan, program, [*inputs, cotangent], {}, plan.backward_block)
+        out = _run(plan, program, [*inputs, cotangent], None, plan.backward_block)
     else:
-        out = _run(plan, program, inputs, {"weight": cotangent}, plan.backward_block)
+        out = _run(plan, program, inputs, cotangent, plan.backward_block)
     return _in_operand_order(dtypes, out.arrays)
 
 
@@ -85,26 +77,48 @@ def from_probabilities(plan: Plan, log_q: Matrix, target: Matrix) -> jax.Array:
     return losses if plan.per_class else vma.after_hidden_psum(losses, plan.class_axis)
 
 
-def _logits_forward(plan: Plan, operands: LogitsOperands) -> tuple[Column, Row]:
-    *inputs, scale = operands
-    row = {} if scale is None else {"scale": scale}
-    if plan.kernels.run_in_pieces is not None and plan.class_axis is None:
-        run = functools.partial(plan.kernels.run_in_pieces, inputs=inputs, block=plan.forward_block, plan=plan)
-        row = pieces.statistics(lambda program, row: run(program, row=row), row, plan.beta, plan.ulps)
+def _method(plan: Plan, inputs: Sequence[Matrix]) -> Method:
+    is_narrow = all(x.dtype == jnp.bfloat16 for x in inputs)
+    return Method(plan.beta, Logits.NARROW if is_narrow else Logits.WIDE, plan.ulps)
+
+
+def _logits_forward(plan: Plan, operands: LogitsOperands) -> tuple[Column, Kl | Jsd]:
+    """A row may be in parts, within a device or between devices. These then exchange a few columns and nothing else."""
+    q_logits, p_logits, inverse_temperature = operands
+    inputs = q_logits, p_logits
+    method = _method(plan, inputs)
+    scale = Scale.of(inverse_temperature)
+    parts = softmax.last_axis_and(plan.class_axis)
+
+    def run(program: Program, row: PyTree) -> PyTree:
+        return _run(plan, program, inputs, row, plan.forward_block).totals
+
+    if plan.class_axis is None and plan.kernels.holds_whole_rows(inputs, plan.forward_block):
+        found = run(logits.jsd_forward(method) if plan.beta else logits.kl_forward(method), scale)
+    elif plan.beta:
+        q, p = run(logits.SOFTMAXES, scale)
+        pair = Pair.merged(q, p, scale, parts, plan.ulps)
+        sums = run(logits.jsd_sums(method), jsd.frame_of(pair, scale, plan.beta))
+        found = jsd.of_sums(pair, parts.sums(sums), plan.beta)
     else:
-        out = _run_forward(plan, logits.forward(plan.beta, plan.ulps), operands[:2], row)
-        row |= zip(logits.SAVED, out.totals, strict=True)
-    return kl_terms.loss(row, plan.beta), row
+        found = kl.merge(run(logits.kl_forward(method), scale), scale, parts, plan.ulps)
+    return found.value, found
 
 
-def _logits_backward(plan: Plan, operands: LogitsOperands, row: Row, cotangent: Column, dtypes: Dtypes) -> Gradients:
-    q_logits, p_logits, _ = operands
+def _logits_backward(
+    plan: Plan, operands: LogitsOperands, found: Kl | Jsd, cotangent: Column, dtypes: Dtypes
+) -> Gradients:
+    q_logits, p_logits, inverse_temperature = operands
     q_dtype, p_dtype, scale_dtype = dtypes
-    program = logits.backward(plan.beta, plan.ulps, q_dtype, p_dtype, scale_dtype is not None)
-    row = row | kl_terms.weights(row, cotangent, plan.beta) | {"shift": row["p_max"] - row["q_max"]}
-    out = _run(plan, program, (q_logits, p_logits), row, plan.backward_block)
-    d_scale = [kl_terms.weighted(row["scale_weight"], total) for total in out.totals]
-    return _in_operand_order(dtypes, [*out.arrays, *d_scale])
+    inputs = q_logits, p_logits
+    scale = Scale.of(inverse_temperature)
+    program = logits.backward(_method(plan, inputs), q_dtype, p_dtype, with_scale=scale_dtype is not None)
+    row = divergence_gradient.Row.of(found, scale, cotangent, plan.beta)
+    out = _run(plan, program, inputs, row, plan.backward_block)
+    if scale is None or scale_dtype is None:
+        return _in_operand_order(dtypes, out.arrays)
+    d_scale = softmax.scale_gradient(out.totals.sum(1, keepdims=True), scale)
+    return _in_operand_order(dtypes, [*out.arrays, d_scale])
 
 
 _LOGITS = autodiff.Rules(_logits_forward, _logits_backward, functools.partial(_tangent, _logits_backward))
