@@ -50,16 +50,19 @@ class Rules(NamedTuple):
       forward: gives the outputs, and the residuals that the other two need.
       backward: gives this device's share of the operands' gradients, from the outputs' cotangents.
       tangent: the transpose of `backward`. It gives the outputs' tangents, from the operands'.
+      specialise: gives the forward pass's plan once it is known which gradients are wanted, so that it can prepare for
+        them. The other two passes get the original plan, and the residuals must keep their structure.
     """
 
     forward: Callable[[Plan, Operands], tuple[Outputs, Residuals]]
     backward: Callable[[Plan, Operands, Residuals, Cotangents, GradientDtypes], Gradients]
     tangent: Callable[[Plan, Operands, Residuals, Tangents], Tangents]
+    specialise: Callable[[Plan, GradientDtypes], Plan] = lambda plan, _: plan
 
 
 def apply(rules: Rules, plan: Hashable, operands: Operands) -> Outputs:
     """The outputs of `rules.forward`, differentiable in `operands`."""
-    outputs, _ = _forward(rules, plan, operands)
+    outputs, _ = _forward(rules, plan, False, operands)
     return outputs
 
 
@@ -151,20 +154,27 @@ class _SavedByForward(NamedTuple):
     requests: Requests
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 @standard_promotion
-def _forward(rules: Rules, plan: Hashable, operands: Operands) -> tuple[Outputs, Residuals]:
-    return rules.forward(plan, operands)
+def _forward(rules: Rules, plan: Hashable, keeps_residuals: bool, operands: Operands) -> tuple[Outputs, Residuals]:
+    outputs, residuals = rules.forward(plan, operands)
+    return outputs, residuals if keeps_residuals else None
 
 
-def _forward_fwd(rules: Rules, plan: Hashable, primals: Primals) -> tuple[tuple[Outputs, Residuals], _SavedByForward]:
+def _forward_fwd(
+    rules: Rules, plan: Hashable, keeps_residuals: bool, primals: Primals
+) -> tuple[tuple[Outputs, Residuals], _SavedByForward]:
     operands, requests = values_and_requests(primals)
+    if not keeps_residuals:  # Otherwise an inner derivative has already settled what they are.
+        plan = rules.specialise(plan, gradient_dtypes(requests))
     # Going through `_forward` again keeps an enclosing derivative out of the kernel.
-    outputs, residuals = _forward(rules, plan, operands)
-    return (outputs, residuals), _SavedByForward(operands, residuals, requests)
+    outputs, residuals = _forward(rules, plan, True, operands)
+    return (outputs, residuals if keeps_residuals else None), _SavedByForward(operands, residuals, requests)
 
 
-def _forward_bwd(rules: Rules, plan: Hashable, saved: _SavedByForward, cotangents: Cotangents) -> tuple[Gradients]:
+def _forward_bwd(
+    rules: Rules, plan: Hashable, keeps_residuals: bool, saved: _SavedByForward, cotangents: Cotangents
+) -> tuple[Gradients]:
     of_outputs, _ = cotangents  # Only `_backward` reads the residuals, and it gives them no cotangent.
     return (pull_back(rules, plan, saved.operands, saved.residuals, saved.requests, of_outputs),)
 

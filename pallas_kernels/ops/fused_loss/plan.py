@@ -1,17 +1,24 @@
-"""All that is static in a call of a fused loss, and the types of its operands."""
+"""All that is static in a call of a fused loss, and the types of its operands and results."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import jax
-from jaxtyping import PyTree
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels.core.backend import Backend
 from pallas_kernels.core.precision import PrecisionPolicy
 from pallas_kernels.core.types import MeshAxis
 from pallas_kernels.numerics import mxu
-from pallas_kernels.ops.fused_loss.config import FusedLossConfig
+from pallas_kernels.numerics.pair import Logits, Method
+from pallas_kernels.numerics.softmax import Softmax
+from pallas_kernels.ops.fused_loss.config import FusedLossConfig, Problem
+from pallas_kernels.ops.fused_loss.lists import ListOps
+
+if TYPE_CHECKING:
+    from pallas_kernels.ops.fused_loss.walk import Walked
 
 T = TypeVar("T")
 
@@ -19,9 +26,9 @@ T = TypeVar("T")
 class Head(NamedTuple):
     """One model's output layer: as arrays, refs, block specs or gradients. `bias` is float32 [1, classes]."""
 
-    hidden: Any
-    kernel: Any
-    bias: Any
+    hidden: Any = None
+    kernel: Any = None
+    bias: Any = None
 
 
 class HeadOptions(NamedTuple):
@@ -35,7 +42,7 @@ class HeadOptions(NamedTuple):
         return 0 if self.tied else 1
 
     @property
-    def dot_dimensions(self) -> Any:
+    def dot_dimensions(self) -> lax.DotDimensionNumbers:
         """Of the product of hidden states and kernel."""
         return mxu.NT if self.tied else mxu.NN
 
@@ -44,29 +51,58 @@ class HeadOptions(NamedTuple):
         return (classes, size) if self.tied else (size, classes)
 
 
+class Selection(NamedTuple):
+    """Asks for some of the student's logits, and for its softmax over the other classes."""
+
+    indices: Int[Array, "tokens k"] | None  # Distinct, or −1 for none. None asks for the plan's `top_k` largest.
+    inverse_temperature: Float[Array, ""] | None
+
+
+class Selected(NamedTuple):
+    """The answer to a `Selection`. Its maxima count as constants."""
+
+    logits: Float[Array, "tokens k"]
+    others: Softmax  # For a top k, this is over all the classes.
+    total: Float[Array, "tokens 1"] | None = None  # The sum of all unmasked logits, if the plan asks.
+    indices: Int[Array, "tokens k"] | None = None  # Of a top k, largest first. A masked class has −1.
+
+
+class Operands(NamedTuple):
+    """The student is the first head. With a second, the divergence between the two is taken."""
+
+    heads: tuple[Head, ...]
+    where: Bool[Array, " tokens"] | None
+    selections: tuple[Selection, ...]
+    inverse_temperature: Float[Array, ""] | None  # The divergence's.
+
+
+class Summary(NamedTuple):
+    """All that any fused loss needs to know of the logits. A masked token has harmless values."""
+
+    selections: tuple[Selected, ...]
+    divergence: Float[Array, "tokens 1"] | None
+
+
 class Kernels(NamedTuple):
     """What differs between implementations.
 
     Attributes:
-      default_config: takes the tokens, the heads, the classes picked per token, how many heads are trained, and the
-        chip.
+      config: gives the tiles for a problem, from the user's if there are any.
       load_weights: converts a kernel to a dtype that can be read.
-      hidden_chunks: the slices of the hidden size that are multiplied at a time.
-      fold: runs one forward pass.
-      gradients: runs the backward pass.
+      walk: does a job on every tile of logits; see `walk.py`.
+      lists: how a tile's logits are picked, placed and ranked.
+      spare_bytes: HBM in which JSD may keep some tokens' logits between its two passes, without being asked.
     """
 
-    default_config: Callable[..., FusedLossConfig]
+    config: Callable[[Problem, FusedLossConfig | None], FusedLossConfig]
     load_weights: Callable[[jax.Array], jax.Array]
-    hidden_chunks: Callable[[int], list[slice]]
-    fold: Callable[..., PyTree]
-    gradients: Callable[..., PyTree]
+    walk: Callable[..., "Walked"]
+    lists: ListOps
+    spare_bytes: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The student is the first head."""
-
     policy: PrecisionPolicy
     backend: Backend
     kernels: Kernels
@@ -75,7 +111,20 @@ class Plan:
     heads: tuple[HeadOptions, ...]
     classes: int  # The real ones on this device.
     class_axis: MeshAxis
-    beta: float = 0.0
-    sides: str = "qp"  # Which distribution of `kl_terms.py` each head is.
-    untempered: bool = False  # Whether the student's softmax is needed at temperature 1 as well.
-    total: bool = False  # Whether the sum of the student's logits is needed.
+    scratch_bytes: int
+    beta: float = 0.0  # At most 1/2.
+    student_is_p: bool = False  # Of the two distributions in `numerics/pair.py`. Otherwise it is q.
+    with_moment: bool = False
+    with_total: bool = False
+    top_k: int = 0
+    # These depend on which gradients are wanted, so they are set only once a call is differentiated.
+    saves_logits: bool = False
+    averages_weights: bool = False  # Whether the forward pass also sums the kernel's columns under the softmax.
+
+    @property
+    def method(self) -> Method:
+        return Method(self.beta, Logits.PROJECTED, self.backend.ulps)
+
+    def q_and_p(self, student: T, teacher: T) -> tuple[T, T]:
+        """The heads in the order of `numerics/pair.py`. It also puts q and p back into the order of the heads."""
+        return (teacher, student) if self.student_is_p else (student, teacher)

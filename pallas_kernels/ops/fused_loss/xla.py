@@ -1,196 +1,142 @@
-"""The passes as XLA loops: over tiles of classes and, inside, tiles of tokens."""
+"""The walk as XLA loops: over tiles of classes and, inside, over tiles of tokens.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+The last tile of classes moves back to end with the row, and masks what it shares with the one before.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import PyTree
 
 from pallas_kernels.core import vma
 from pallas_kernels.core.types import Index
-from pallas_kernels.numerics.kl_terms import Row
-from pallas_kernels.ops.fused_loss import tile
-from pallas_kernels.ops.fused_loss.plan import Head, Plan
-from pallas_kernels.ops.fused_loss.tile import Logits, Pass
+from pallas_kernels.ops.fused_loss import projection
+from pallas_kernels.ops.fused_loss.plan import Head, HeadOptions, Plan
+from pallas_kernels.ops.fused_loss.walk import Batch, Job, SavedLogits, Tile, Visited, Walked, classes_to_save
 
 
-def _over_classes(plan: Plan, heads: Sequence[Head], body: Callable[..., Any], carry: Any) -> Any:
-    """Folds `body(carry, first, low)` over the tiles of classes, each of which begins at class `first`.
+class _Carry(NamedTuple):
+    """Inside the loop over tokens, `parts` and the layers' gradients are those of one tile of classes."""
 
-    The last tile moves back to fit, and masks the classes before `low`. It comes first, so that its neighbour
-    overwrites what it stores for those.
-    """
-    width = _width(plan)
-
-    def step(carry: Any, start: jax.Array) -> tuple[Any, None]:
-        return body(carry, jnp.minimum(start, plan.classes - width), start if plan.classes % width else None), None
-
-    starts = jnp.arange(0, plan.classes, width, dtype=jnp.int32)
-    return lax.scan(step, vma.vary_over(carry, vma.varying_axes(heads)), starts, reverse=True)[0]
+    parts: PyTree
+    state: PyTree
+    saved: SavedLogits
+    gradients: tuple[Head, ...]
 
 
-def _width(plan: Plan) -> int:
-    return min(plan.config.backward_classes, plan.classes)
+def _update(whole: jax.Array, part: jax.Array, row: Index = 0, column: Index = 0) -> jax.Array:
+    return lax.dynamic_update_slice(whole, part.astype(whole.dtype), (jnp.int32(row), jnp.int32(column)))
 
 
-def _layers(plan: Plan, heads: Sequence[Head], first: jax.Array) -> list[Head]:
-    """Each head's kernel and bias for one tile of classes."""
+class _Walk:
+    def __init__(self, plan: Plan, job: Job, batch: Batch) -> None:
+        self.plan = plan
+        self.job = job
+        self.batch = batch
+        self.height = plan.config.compute_tokens
+        self.width = min(plan.config.classes, plan.classes)
+        self.tiles = pl.cdiv(plan.classes, self.width)
+        self.parts_like = job.parts_like(len(plan.heads))
 
-    def cut(x: jax.Array | None, axis: int) -> jax.Array | None:
-        return None if x is None else lax.dynamic_slice_in_dim(x, first, _width(plan), axis)
+    def varying(self, tree: PyTree) -> PyTree:
+        return vma.vary_over(tree, vma.varying_axes(self.batch))
 
-    return [
-        Head(None, cut(x.kernel, options.class_dimension), cut(x.bias, 1))
-        for options, x in zip(plan.heads, heads, strict=True)
-    ]
+    def classes_of(self, layers: Sequence[Head], first: jax.Array) -> list[Head]:
+        """One tile of each kernel and bias."""
+
+        def cut(x: jax.Array | None, axis: int) -> jax.Array | None:
+            return None if x is None else lax.dynamic_slice_in_dim(x, first, self.width, axis)
+
+        each = zip(self.plan.heads, layers, strict=False)
+        return [Head(x.hidden, cut(x.kernel, options.class_dimension), cut(x.bias, 1)) for options, x in each]
+
+    def rows_of(self, tree: PyTree, row: jax.Array) -> PyTree:
+        return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, row, self.height), tree)
+
+    def add_gradients(self, sums: Sequence[Head], heads: Sequence[Head], visited: Visited, row: jax.Array) -> tuple[Head, ...]:
+        """Multiplies one tile's `dz` out."""
+        added = []
+        for options, (d_hidden, d_kernel, d_bias), head, dz in zip(self.plan.heads, sums, heads, visited.dz, strict=False):
+            if dz is not None:
+                operand = dz.astype(projection.operand_dtype(self.plan))
+                if d_hidden is not None:
+                    earlier = self.rows_of(d_hidden, row)
+                    earlier = earlier if visited.kept is None else earlier * visited.kept
+                    own = projection.hidden_gradient(self.plan, options, operand, head.kernel)
+                    d_hidden = _update(d_hidden, earlier + own, row)
+                if d_kernel is not None:
+                    d_kernel += projection.kernel_gradient(self.plan, options, head.hidden, operand)
+                if d_bias is not None:
+                    d_bias += dz.sum(0, keepdims=True)
+            added.append(Head(d_hidden, d_kernel, d_bias))
+        return tuple(added)
+
+    def one_tile_of_classes(self, carry: _Carry, low: jax.Array, loads: bool, saves: bool) -> tuple[_Carry, PyTree]:
+        plan, job = self.plan, self.job
+        first = jnp.minimum(low, plan.classes - self.width)
+        is_new = first + jnp.arange(self.width, dtype=jnp.int32)[None] >= low if plan.classes % self.width else None
+        layers = self.classes_of(self.batch.heads, first)
+
+        def one_tile(i: jax.Array, inner: _Carry) -> _Carry:
+            row = i * self.height
+            heads = [head._replace(hidden=self.rows_of(head.hidden, row)) for head in layers]
+            if loads:
+                logits = [lax.dynamic_slice(x, (row, low), (self.height, self.width)) for x in job.saved]
+            else:
+                logits = [
+                    projection.logits(plan, options, projection.product(plan, options, x.hidden, x.kernel), x.bias, is_new)
+                    for options, x in zip(plan.heads, heads, strict=True)
+                ]
+            visited = job.visit(Tile(logits, first, low, first + self.width), *self.rows_of((job.given, inner.state), row))
+            parts = jax.tree.map(functools.partial(_update, row=row), inner.parts, visited.parts)
+            state = jax.tree.map(functools.partial(_update, row=row), inner.state, visited.state)
+            saved = tuple(_update(x, z, row, low) for x, z in zip(inner.saved, logits, strict=True)) if saves else inner.saved
+            return _Carry(parts, state, saved, self.add_gradients(inner.gradients, heads, visited, row))
+
+        parts = jax.tree.map(lambda _: jnp.ones((self.batch.tokens, 1), jnp.float32), self.parts_like)
+        # What the last tile shares with the one before has a gradient of 0, so it is written back as it was.
+        sums = jax.tree.map(lambda x: x.astype(jnp.float32), tuple(self.classes_of(carry.gradients, first)))
+        start = self.varying(carry._replace(parts=parts, gradients=sums))
+        inner = lax.fori_loop(jnp.int32(0), jnp.int32(pl.cdiv(self.batch.count, self.height)), one_tile, start)
+
+        def stored(options: HeadOptions, whole: Head, tile: Head) -> Head:
+            kernel = None if tile.kernel is None else _update(whole.kernel, tile.kernel, *options.kernel_order(first, 0))
+            return Head(tile.hidden, kernel, None if tile.bias is None else _update(whole.bias, tile.bias, 0, first))
+
+        gradients = tuple(map(stored, plan.heads, carry.gradients, inner.gradients))
+        return inner._replace(parts=None, gradients=gradients), jax.tree.map(lambda x: x[:, 0], inner.parts)
 
 
-def _project(
-    plan: Plan, layers: Sequence[Head], hiddens: Sequence[jax.Array], first: Index, low: Index | None
-) -> list[Logits]:
-    return [
-        tile.project(plan, options, layer._replace(hidden=hidden), first, low)
-        for options, layer, hidden in zip(plan.heads, layers, hiddens, strict=True)
-    ]
+def _zero_gradients(head: Head, dtypes: Head) -> Head:
+    dtypes = dtypes._replace(hidden=None if dtypes.hidden is None else jnp.float32)
+    return Head(*(None if dtype is None else jnp.zeros(x.shape, dtype) for x, dtype in zip(head, dtypes, strict=True)))
 
 
-def _tiled(plan: Plan, tree: Any) -> Any:
-    return jax.tree.map(lambda x: x.reshape(-1, plan.config.backward_tokens, x.shape[1]), tree)
-
-
-def _flat(tree: Any) -> Any:
-    return jax.tree.map(lambda x: x.reshape(-1, x.shape[2]), tree)
-
-
-def _pick(picked: jax.Array, z: jax.Array, indices: jax.Array, first: jax.Array, low: Index | None) -> jax.Array:
-    """`tile.pick` by a gather, which a TPU kernel does not have."""
-    inside = tile.hits(indices, first, low, z.shape[1])
-    return jnp.where(inside, jnp.take_along_axis(z, indices - first, 1, mode="clip"), picked)
-
-
-def fold(plan: Plan, forward: Pass, heads: Sequence[Head], row: Row, indices: Any) -> tuple[Row, Any]:
-    """The pass's final state, and the student's logits at `indices`."""
-    given = _tiled(plan, ([head.hidden for head in heads], row, indices))
-
-    def step(carry: Any, first: jax.Array, low: Index | None) -> Any:
-        weights = _layers(plan, heads, first)
-
-        def one_tile(args: Any) -> Any:
-            (state, picked), (hiddens, row, indices) = args
-            logits = [x.values for x in _project(plan, weights, hiddens, first, low)]
-            return forward.step(state, row, logits), None if indices is None else _pick(
-                picked, logits[0], indices, first, low
-            )
-
-        return lax.map(one_tile, (carry, given))
-
-    state = {name: jnp.full((len(heads[0].hidden), 1), x, jnp.float32) for name, x in forward.start.items()}
-    picked = None if indices is None else jnp.zeros(indices.shape, jnp.float32)
-    return _flat(_over_classes(plan, heads, step, _tiled(plan, (state, picked))))
-
-
-def gradients(
-    plan: Plan, heads: Sequence[Head], row: Row, picks: Any, dtypes: Sequence[Head], scale: bool
-) -> tuple[list[Head], Any]:
-    """The gradients that are given `dtypes`, those of the hidden states in float32; and that of 1/T if `scale`."""
-    wanted = [Head(*(dtype is not None for dtype in head)) for head in dtypes]
-    given, width = _tiled(plan, ([head.hidden for head in heads], row, picks)), _width(plan)
-    axes = [(options.class_dimension, 1) for options in plan.heads]
-
-    def step(carry: Any, first: jax.Array, low: Index | None) -> Any:
-        weights = _layers(plan, heads, first)
-        d_hiddens, layers, d_scale = carry
-
-        def one_tile(sums: Any, args: Any) -> Any:
-            d_hiddens, (hiddens, row, picks) = args
-            logits = _project(plan, weights, hiddens, first, low)
-            dz, d_scale = tile.logit_gradients(
-                plan, row, [x.values for x in logits], picks, [*map(any, wanted), scale], first, low
-            )
-            shares = [
-                tile.head_gradients(plan, *x) if any(x[-1]) else Head(None, None, None)
-                for x in zip(plan.heads, hiddens, logits, dz, wanted, strict=True)
-            ]
-            new = ([x[1:] for x in shares], d_scale), [x.hidden for x in shares]
-            return jax.tree.map(jnp.add, (sums, d_hiddens), new)
-
-        zeros = jax.tree.map(
-            lambda x, axis: jnp.zeros_like(lax.slice_in_dim(x, 0, width, axis=axis), jnp.float32),
-            layers,
-            _like(layers, axes),
-        )
-        (sums, d_scale), d_hiddens = lax.scan(one_tile, (zeros, d_scale), (d_hiddens, given))
-        layers = jax.tree.map(
-            lambda x, y, axis: lax.dynamic_update_slice_in_dim(x, y.astype(x.dtype), first, axis),
-            layers,
-            sums,
-            _like(layers, axes),
-        )
-        return d_hiddens, layers, d_scale
-
-    start = (
-        _tiled(
-            plan,
-            [
-                jnp.zeros(head.hidden.shape, jnp.float32) if on.hidden else None
-                for head, on in zip(heads, wanted, strict=True)
-            ],
-        ),
-        [
-            tuple(
-                None if dtype is None else jnp.zeros_like(x, dtype) for x, dtype in zip(head[1:], own[1:], strict=True)
-            )
-            for head, own in zip(heads, dtypes, strict=True)
-        ],
-        jnp.zeros((1, width), jnp.float32) if scale else None,
+def walk(plan: Plan, job: Job, batch: Batch) -> Walked:
+    loops = _Walk(plan, job, batch)
+    end = loops.tiles * loops.width
+    to_save = classes_to_save(job, batch, end, loops.width)
+    carry = _Carry(
+        parts=None,
+        state=jax.tree.map(lambda start: start.array(batch.tokens), job.start),
+        saved=tuple(jnp.zeros((batch.tokens, to_save), jnp.float32) for _ in plan.heads) if to_save else (),
+        gradients=tuple(map(_zero_gradients, batch.heads, job.wanted)),
     )
-    d_hiddens, layers, d_scale = _over_classes(plan, heads, step, start)
-    return [
-        Head(x, *layer) for x, layer in zip(_flat(d_hiddens), layers, strict=True)
-    ], d_scale.sum() if scale else None
+    carry = loops.varying(carry)
 
+    parts = []
+    boundary = to_save or job.saved_classes
+    for start, stop, is_saved in ((0, boundary, True), (boundary, end, False)):
+        if start < stop:
+            step = functools.partial(loops.one_tile_of_classes, loads=is_saved and not to_save, saves=is_saved and bool(to_save))
+            carry, own = lax.scan(step, carry, jnp.arange(start, stop, loops.width, dtype=jnp.int32))
+            parts.append(own)
 
-def tangents(
-    plan: Plan,
-    weigh: Callable[[Row, Any], Row],
-    scale_tangent: Any,
-    heads: Sequence[Head],
-    head_tangents: Sequence[Head],
-    row: Row,
-    indices: Any,
-    ones: Any,
-) -> tuple[Any, Any]:
-    """The transpose of `gradients`: the tangents of the columns in the pytree `ones`, and of the picked logits.
-
-    The logits' gradient is linear in each column's cotangent, which `weigh` turns into weights. So the slope of its
-    inner product with the logits' tangent is that column's tangent.
-    """
-    given = _tiled(plan, ([x.hidden for x in heads], [x.hidden for x in head_tangents], row, indices, ones))
-    wanted = [*[True] * len(heads), scale_tangent is not None]
-
-    def step(carry: Any, first: jax.Array, low: Index | None) -> Any:
-        def logits(heads: Sequence[Head], hiddens: Sequence[jax.Array]) -> list[jax.Array]:
-            return [x.values for x in _project(plan, _layers(plan, heads, first), hiddens, first, low)]
-
-        def one_tile(args: Any) -> Any:
-            (totals, picked), (hiddens, hidden_tangents, row, indices, ones) = args
-            z, z_tangents = jax.jvp(logits, (heads, hiddens), (head_tangents, hidden_tangents))
-
-            def inner_product(cotangent: Any) -> Any:
-                dz, d_scale = tile.logit_gradients(plan, row | weigh(row, cotangent), z, None, wanted, first, low)
-                total = sum((a * b).sum() for a, b in zip(dz, z_tangents, strict=True))
-                return total if d_scale is None else total + d_scale.sum() * scale_tangent
-
-            totals = jax.tree.map(jnp.add, totals, jax.grad(inner_product)(ones))
-            return totals, None if indices is None else _pick(picked, z_tangents[0], indices, first, low)
-
-        return lax.map(one_tile, (carry, given))
-
-    picked = None if indices is None else jnp.zeros(indices.shape, jnp.float32)
-    return _flat(_over_classes(plan, heads, step, _tiled(plan, (jax.tree.map(jnp.zeros_like, ones), picked))))
-
-
-def _like(layers: Any, axes: Any) -> Any:
-    """`axes` without the entries for which `layers` has no array."""
-    return jax.tree.map(lambda x, axis: None if x is None else axis, layers, axes, is_leaf=lambda x: x is None)
+    gradients = tuple(x if x.hidden is None else x._replace(hidden=x.hidden[None]) for x in carry.gradients)
+    states = jax.tree.map(lambda x: x[None], carry.state)
+    return Walked(jax.tree.map(lambda *x: jnp.concatenate(x).T, *parts), states, carry.saved, gradients)
