@@ -129,7 +129,7 @@ def mixed_dot(x):
             array(16, 128, dtype="bfloat16"),
             array(16, 128, 1, dtype="bfloat16"),
         ),
-        ("chained-reduction", lambda x: x[...].sum(2).max(1)[None], array(8, 8, 128), array(1, 8)),
+        ("chained-reduction", lambda x: x[...].max(2).sum(0)[None], array(8, 8, 128), array(1, 8)),
         ("gather", lambda x: jnp.take_along_axis(x[...], x[...], 1), array(8, 256, dtype="int32"), None),
         ("unaligned-slice", lambda x: x[:, pl.ds(pl.program_id(0) * 64, 128)], array(8, 256), array(8, 128)),
         ("unaligned-slice", lambda x: x[pl.ds(pl.program_id(0) * 8 + 3, 8), :], array(32, 256), array(8, 256)),

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from pallas_kernels.core import chips
+import pallas_kernels as pk
 from pallas_kernels.ops.registry import KERNELS
 from tests.helpers import every_kernel, every_tpu, training_step
 from tests.mosaic import options, tools
@@ -25,17 +25,13 @@ def verdicts(spec, calls, on, wrt=None):
 @every_kernel
 @every_tpu
 def test_compiles_with_each_policy_and_option(spec, on):
-    """Each chip gets every policy, and all options at once. Each option by itself goes to one chip, in turn."""
     tiles = {"config": spec.small_config}  # With these, every grid axis has several steps and a ragged end.
     inputs = spec.abstract_inputs() | tiles
     wide = spec.abstract_inputs(dtype="float32") | tiles
     calls = {"default tiles": spec.abstract_inputs(), "all options": options.all_together(spec, inputs)}
     calls |= {repr(policy): wide | {"policy": policy} for policy in spec.function.policies}
-
-    alone = [*options.each_alone(spec, inputs)]
-    alone += [(dtype, spec.abstract_inputs(dtype=dtype) | tiles) for dtype in ("bfloat16", "float16")]
-    turn = (list(chips.TPUS).index(on) + list(KERNELS).index(spec.name)) % len(chips.TPUS)
-    calls |= dict(alone[turn :: len(chips.TPUS)])
+    calls |= {dtype: spec.abstract_inputs(dtype=dtype) | tiles for dtype in ("bfloat16", "float16")}
+    calls |= dict(options.each_alone(spec, inputs))
     tools.assert_compiled(verdicts(spec, calls, on))
 
 
@@ -57,3 +53,19 @@ def test_default_kernels_are_small_at_real_sizes(spec):
         for kernel in found[shape]:
             if kernel.size.operations > MOST_OPERATIONS:
                 raise OversizedError(f"{shape} on {on}: {kernel.size}. Its largest line is {kernel.size.lines[0]}.")
+
+
+def test_attentions_largest_default_kernels_are_small():
+    """The widest heads, the policy with the most products, and each option that adds work to a full-sized tile."""
+    spec, length = KERNELS["attention"], 8000
+    inputs = spec.abstract_inputs((1, length, 8, 2, 256), dtype="float32") | {
+        "policy": pk.BF16X3,
+        "bias": tools.array(1, 8, length, length),
+        "mask": tools.array(1, 1, length, length, dtype="bool"),
+        "segment_ids": tools.array(1, length, dtype="int32"),
+        "logits_soft_cap": 50.0,
+        "sinks": tools.array(8),
+    }
+    found = verdicts(spec, {"largest": inputs}, "v6e")
+    tools.assert_compiled(found)
+    assert max(kernel.size.operations for kernel in found["largest"]) <= MOST_OPERATIONS

@@ -46,6 +46,14 @@ def test_a_refusal_has_the_users_line_even_in_a_backward_pass():
     assert "non-32-bit" in finding.message
 
 
+def test_a_kernel_that_does_not_lower_is_not_excused():
+    def sorts(x_ref, out_ref):
+        out_ref[...] = jnp.sort(x_ref[...])
+
+    lowering, unseen = pk.preflight(pl.pallas_call(sorts, array(8, 128)), array(8, 128), mosaic=True).findings
+    assert (lowering.kind, unseen.kind) == ("lowering", "unseen") and "`lowering` finding" in unseen.fix
+
+
 def test_the_mix_counts_registers():
     def kernel(x_ref, out_ref):
         y = jnp.exp(x_ref[...])

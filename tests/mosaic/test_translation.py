@@ -35,6 +35,8 @@ def test_newer_constructs_are_translated():
         "a traced value": traces_a_value,
     }
     cases = [case(name, body, dtype, (128, 128)) for name, body in bodies.items() for dtype in ("float32", "bfloat16")]
+    if jax.__version_info__ < (0, 12):  # Pallas itself refuses this one there.
+        cases = [x for x in cases if not x.name.startswith("a maximum to a scalar of bfloat16")]
     if jax.__version_info__ >= (0, 11):
         cases.append(
             case("three passes", lambda i, x: jnp.dot(x[...], x[...], precision="high"), "float32", (128, 128))
@@ -64,7 +66,7 @@ def test_a_pipeline_inside_a_kernel():
         pltpu.emit_pipeline(double, grid=(8,), in_specs=blocks, out_specs=blocks)(x_ref, out_ref)
 
     def pipelined(x):
-        make = pltpu.TensorCoreMesh if jax.__version_info__ >= (0, 12) else pltpu.create_tensorcore_mesh
+        make = pltpu.TensorCoreMesh if jax.__version_info__ >= (0, 11) else pltpu.create_tensorcore_mesh
         return pl.kernel(body, out_type=array(64, 256), mesh=make(axis_name="core", num_cores=1))(x)
 
     tools.assert_compiled(tools.verdicts({"pipelined": tools.traced(pipelined, array(64, 256), on="v6e")}, "v6e"))

@@ -16,6 +16,7 @@ from pallas_kernels.core import chips
 _KERNELS = primitives.names("core_map mpmd_map pallas_call")
 _REFUSAL_FIX = "Write this line another way, or try it on a TPU: a newer compiler may accept it."
 _UNSEEN_FIX = "This is no fault of the kernel. Compile it on a TPU."
+_NOT_HANDED_OVER_FIX = "Mend any `lowering` finding first. If there is none, compile it on a TPU."
 
 
 class Verdict(NamedTuple):
@@ -99,7 +100,8 @@ def _verdict(kernel: _Kernel, outcome: passes.Outcome) -> Verdict:
     if outcome.status == "refused":
         finding = findings.at(culprit, "mosaic", f"{name}: Mosaic refuses this: {reason}", _REFUSAL_FIX)
     else:
-        finding = findings.at(culprit, "unseen", f"{name}: Mosaic's passes gave no verdict: {reason}", _UNSEEN_FIX)
+        fix = _UNSEEN_FIX if kernel.module else _NOT_HANDED_OVER_FIX
+        finding = findings.at(culprit, "unseen", f"{name}: Mosaic's passes gave no verdict: {reason}", fix)
     return Verdict(name, outcome.status, finding=finding)
 
 
