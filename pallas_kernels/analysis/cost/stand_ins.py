@@ -9,6 +9,7 @@ is added to what it finds. Values are taken not to be negative.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
@@ -215,15 +216,20 @@ class _Search:
             ladder = sorted({*ladder, largest})
         for first, *others in meanings:
             scale = _costliest_scale(functools.partial(attempt, first), ladder)
+            if largest == _HUGE and scale == self._horizon:  # At once, since attempts at this scale are slow.
+                self._check_growth(functools.partial(attempt, first), 2 * self._horizon)
             for pattern in others:
                 attempt(pattern, scale)
 
         if largest == _HUGE:
-            highest = self.highest
-            for scale in (2 * self._horizon, _HUGE):
-                # Random arrangements differ a little in cost at any scale. Growth is more than that.
-                if any(attempt(first, scale) > _GROWTH * highest for first, *_ in meanings):
-                    raise _NoLimitError
+            for scale, (first, *_) in itertools.product((2 * self._horizon, _HUGE), meanings):
+                self._check_growth(functools.partial(attempt, first), scale)
+
+    def _check_growth(self, expense: Callable[[int], float], scale: int) -> None:
+        """Random arrangements differ a little in cost at any scale. Growth is more than that."""
+        highest = self.highest
+        if expense(scale) > _GROWTH * highest:
+            raise _NoLimitError
 
 
 _GROWTH = 1.02

@@ -85,7 +85,7 @@ def _in_the_old_format(exported: jax.export.Exported) -> str:
         context.allow_unregistered_dialects = True  # Serialised operations have a prefix that no dialect owns.
         kernel = ir.Module.parse(_serialised_kernel(exported.mlir_module(serialized=False)))
         passmanager.PassManager.parse(f"builtin.module({_DOWNGRADE})").run(kernel.operation)
-        return kernel.operation.get_asm(print_generic_op_form=True)
+        return str(kernel.operation.get_asm(print_generic_op_form=True))
 
 
 def _serialised_kernel(program: ir.Module) -> bytes:

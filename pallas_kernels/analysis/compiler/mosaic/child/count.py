@@ -55,7 +55,7 @@ def _kind(op: ir.Operation) -> str:
         return _KINDS[name]
     if name in _AXIS_ATTRIBUTES:
         attribute = op.attributes[_AXIS_ATTRIBUTES[name]]
-        axes = [attribute.value] if isinstance(attribute, ir.IntegerAttr) else list(attribute)
+        axes = [attribute.value] if isinstance(attribute, ir.IntegerAttr) else list(ir.DenseI32ArrayAttr(attribute))
         return "cross_lane" if _LANE_AXIS in axes else "cross_sublane"
     is_arithmetic = name.startswith(("arith.", "math.")) and name not in _FREE
     return "arithmetic" if is_arithmetic and isinstance(op.results[0].type, ir.VectorType) else "other"

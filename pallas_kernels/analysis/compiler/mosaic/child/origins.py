@@ -7,6 +7,7 @@ and a `tpu.trace_stop`. The scopes that are open at an operation are its origin:
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 from jaxlib.mlir import ir
 
@@ -77,7 +78,8 @@ def is_relayout(location: ir.Location) -> bool:
     return _name(location).startswith(_RELAYOUT)
 
 
-def _name(location: ir.Location) -> str:
+def _name(location: Any) -> str:
+    """The `ir.Location` of a newer jaxlib, which is the one that mypy sees, has none of these methods."""
     if location.is_a_fused():  # Several operations have become one.
         return _name(location.locations[0])
     return location.name_str if location.is_a_name() else ""

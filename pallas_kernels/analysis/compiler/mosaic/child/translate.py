@@ -38,7 +38,7 @@ def _emit(
     result: ir.Type | None,
     operands: Sequence[ir.Value],
     attributes: Mapping[str, ir.Attribute] | None = None,
-) -> ir.OpView:
+) -> ir.Operation:
     results = [] if result is None else [result]
     return ir.Operation.create(walk.SERIALISED + name, results, operands, dict(attributes or {}))
 
@@ -51,9 +51,10 @@ def _replace(op: ir.Operation, value: ir.Value) -> None:
 def _wait_dma(op: ir.Operation) -> None:
     """A wait now repeats all the operands of its copy. It used to name one semaphore and the two buffers."""
     operands = iter(op.operands)
-    segments = [[next(operands) for _ in range(size)] for size in op.attributes["operandSegmentSizes"]]
+    sizes = ir.DenseI32ArrayAttr(op.attributes["operandSegmentSizes"])
+    segments = [[next(operands) for _ in range(size)] for size in sizes]
     source, source_semaphore, target, target_semaphore, *_ = segments
-    waits_for_target = op.attributes["wait_target"].value
+    waits_for_target = ir.BoolAttr(op.attributes["wait_target"]).value
     awaited = target_semaphore + source + target if waits_for_target else source_semaphore + target + source
     _emit("tpu.wait_dma2", None, awaited, {"operandSegmentSizes": ir.DenseI32ArrayAttr.get([1, 1, 1, 0, 0])})
     op.erase()
@@ -67,7 +68,7 @@ def _reduction_to_a_scalar(op: ir.Operation) -> None:
     x, identity = op.operands
     rank = x.type.rank
     one_element = ir.VectorType.get([1], scalar)
-    splat = ir.DenseElementsAttr.get_splat(one_element, identity.owner.attributes["value"])
+    splat = ir.DenseElementsAttr.get_splat(one_element, ir.OpResult(identity).owner.attributes["value"])
     identities = _emit("arith.constant", one_element, [], {"value": splat}).result
     stacked = _emit("vector.shape_cast", ir.VectorType.get([1, *x.type.shape], scalar), [x]).result
     how = {"kind": op.attributes["kind"], "reduction_dims": ir.DenseI64ArrayAttr.get(list(range(1, rank + 1)))}
@@ -97,7 +98,7 @@ def _in_32_bits(name: str, result: ir.Type, x: ir.Value, attributes: Mapping[str
 
 def _strided_load(op: ir.Operation) -> None:
     """A stride of 0 repeats an element, which is a broadcast."""
-    strides = list(op.attributes["strides"])
+    strides = list(ir.DenseI32ArrayAttr(op.attributes["strides"]))
     if all(strides):
         return
     repeated = op.result.type
