@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import pallas_kernels as pk
-from pallas_kernels.analysis.compiler.mosaic import passes
+from pallas_kernels.analysis.compiler.mosaic import check, passes
 from tests.mosaic.tools import array
 from tpu_bridge import __main__ as cli
 
@@ -103,6 +103,13 @@ def test_the_bridge_reports_each_kernel_on_each_chip(capsys):
             ("kl_div_backward", "compiled"),
         ]
         assert all(x["operations"] == sum(x["mix"].values()) > 0 for x in kernels)
+
+
+def test_the_bridges_verdicts_name_lines_inside_a_backward_kernel():
+    step = jax.grad(lambda x, y: pk.kl_div(x, y).sum())
+    (backward,) = check.of_call(step, array(8, 256), array(8, 256), on="v6e")
+    places = {line.inside for line in backward.size.lines}
+    assert len(places) > 1 and not any("autodiff.py" in place for place in places)
 
 
 def test_a_refusal_fails_the_bridge(monkeypatch, capsys):

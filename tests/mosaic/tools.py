@@ -2,6 +2,7 @@
 
 import jax
 
+from pallas_kernels.analysis import private
 from pallas_kernels.analysis.compiler.mosaic import check
 from pallas_kernels.core import chips
 
@@ -11,7 +12,7 @@ def array(*shape, dtype="float32"):
 
 
 def traced(function, *args, on):
-    with chips.targeting(on):
+    with chips.targeting(on), private.own_lines_in_kernels():
         return jax.make_jaxpr(function)(*args)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jaxtyping import PyTree
 
-from pallas_kernels.analysis import disguise, findings, primitives, private, tracing, walker
+from pallas_kernels.analysis import findings, primitives, private, tracing, walker
 from pallas_kernels.analysis.compiler.mosaic import export, install, passes
 from pallas_kernels.analysis.compiler.mosaic.result import KernelSize, LineSize, Preflight
 from pallas_kernels.analysis.findings import Finding, Findings
@@ -43,8 +43,9 @@ def added_to(report: Findings, jaxpr: Jaxpr) -> Preflight:
 
 def of_call(fn: Callable[..., PyTree], *args: PyTree, on: str) -> list[Verdict]:
     """A verdict on each kernel of `fn(*args)`, without the other checks of `preflight`."""
-    with chips.targeting(on), disguise.as_chip(on):
-        (found,) = verdicts([tracing.trace(fn, *args).jaxpr], on)
+    with tracing.for_chip(on), private.own_lines_in_kernels():
+        traced = tracing.trace(fn, *args)
+    (found,) = verdicts([traced.jaxpr], on)
     return found
 
 

@@ -1,12 +1,12 @@
 """What `preflight` reports."""
 
 import dataclasses
-from typing import NamedTuple
 
 from pallas_kernels.analysis.findings import Findings
 
 
-class LineSize(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class LineSize:
     """The operations that one line of a kernel became, apart from those of the kind `other`.
 
     Attributes:
