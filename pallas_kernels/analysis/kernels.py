@@ -18,6 +18,11 @@ def is_tensor_core_map(eqn: Eqn) -> bool:
     return [type(mesh).__name__ for mesh in meshes] == ["TensorCoreMesh"]
 
 
+def is_ref(aval: object) -> bool:
+    """Whether it is a ref's type, and not a value's."""
+    return hasattr(aval, "inner_aval")
+
+
 def in_one_form(eqn: Eqn) -> Eqn:
     """The equation as the tools read it, whichever API and version of JAX made it."""
     if eqn.primitive.name == "run_scoped":
@@ -59,8 +64,7 @@ def _as_pallas_call(eqn: Eqn) -> Eqn:
 
 
 def _space_of_operand(aval: Any) -> object:
-    is_ref = hasattr(aval, "inner_aval")
-    if not is_ref:
+    if not is_ref(aval):
         return pltpu.SMEM
     return aval.memory_space if isinstance(aval.memory_space, pltpu.MemorySpace) else pl.ANY
 

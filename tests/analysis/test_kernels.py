@@ -74,6 +74,14 @@ def square(x_ref, out_ref):
     out_ref[...] = x_ref[...] @ x_ref[...]
 
 
+def through_bfloat16(x):
+    return x.astype("bfloat16").astype("float32")
+
+
+def kinds(tool, fn, *args):
+    return [x.kind for x in tool(fn, *args).findings]
+
+
 @every_way
 def test_estimate(launch):
     cost = pk.estimate(functools.partial(launch, square), X)
@@ -82,8 +90,8 @@ def test_estimate(launch):
 
 @every_way
 def test_audit(launch):
-    assert [x.kind for x in pk.audit(functools.partial(launch, square), X)] == ["rounded-dot"]
-    assert not pk.audit(functools.partial(launch, double), X)
+    assert kinds(pk.audit, functools.partial(launch, square), X) == ["rounded-dot"]
+    assert pk.audit(functools.partial(launch, double), X).ok
 
 
 @every_way
@@ -92,25 +100,29 @@ def test_audit_follows_values_through_copies(launch):
         terms = jnp.exp(x_ref[...])
         out_ref[...] = terms / terms.sum(1, keepdims=True)
 
-    assert [x.kind for x in pk.audit(lambda x: launch(softmax, x.astype("bfloat16").astype("float32")), X)] == [
-        "rounded-logits"
-    ]
-    assert not pk.audit(functools.partial(launch, softmax), X)
+    assert kinds(pk.audit, lambda x: launch(softmax, through_bfloat16(x)), X) == ["rounded-logits"]
+    assert pk.audit(functools.partial(launch, softmax), X).ok
+
+    def narrow(x_ref, out_ref):
+        out_ref[...] = through_bfloat16(x_ref[...])
+
+    assert kinds(pk.audit, lambda x: jax.nn.softmax(launch(narrow, x)), X) == ["rounded-logits"]
 
 
 @every_way
 def test_preflight(launch):
-    assert not pk.preflight(functools.partial(launch, double), X)
+    assert pk.preflight(functools.partial(launch, double), X).ok
     large = jax.ShapeDtypeStruct((2**17, 128), "float32")
-    assert [x.kind for x in pk.preflight(functools.partial(launch, double, rows=2**16), large)] == ["vmem"]
+    assert kinds(pk.preflight, functools.partial(launch, double, rows=2**16), large) == ["vmem"]
 
 
-@pytest.mark.slow
-@every_way
+@pytest.mark.parametrize(
+    "launch", [scoped, functools.partial(emitted, buffers=3), on_cores, functools.partial(on_cores, count=2)]
+)
 def test_emulate(launch):
     x = np.random.default_rng(0).standard_normal((256, 128), np.float32)
     blocks = x.astype(jnp.bfloat16).astype(np.float64).reshape(2, 128, 128)
-    found = pk.emulate(functools.partial(launch, square))(x)
+    found = pk.emulate(functools.partial(launch, square), on="v5p")(x)
     np.testing.assert_allclose(found, (blocks @ blocks).reshape(x.shape), atol=1e-4)  # Without rounding, 0.1 off.
 
 
@@ -175,6 +187,14 @@ def test_copies_of_varying_size_follow_a_table_that_the_kernel_writes():
     assert (known.hbm_bytes - empty.hbm_bytes, known.unseen) == (176 * ROW_BYTES, ())
     unknown = pk.estimate(gather_runs, jax.ShapeDtypeStruct((4,), "int32"), X)
     assert (unknown.best.hbm_bytes, unknown.hbm_bytes) == (empty.hbm_bytes, empty.hbm_bytes + 4 * 128 * ROW_BYTES)
+
+
+def test_the_other_tools_take_copies_of_varying_size():
+    sizes = np.int32([8, 0, 128, 40])
+    x = np.arange(X.size, dtype=np.float32).reshape(X.shape)
+    assert pk.preflight(gather_runs, sizes, X).ok
+    assert kinds(pk.audit, lambda x: jax.nn.softmax(gather_runs(sizes, through_bfloat16(x))), X) == ["rounded-logits"]
+    np.testing.assert_array_equal(pk.emulate(gather_runs)(sizes, x), np.concatenate([x[136:176], x[48:136]]))
 
 
 def test_loads_and_stores_take_time():

@@ -6,7 +6,7 @@ from typing import Literal
 
 from jax.extend import core
 
-from pallas_kernels.analysis import primitives, walker
+from pallas_kernels.analysis import kernels, primitives, walker
 from pallas_kernels.analysis.walker import Aval, BlockMapping, Eqn, Jaxpr, OpenJaxpr, Var
 from pallas_kernels.core.chips import Chip
 from pallas_kernels.pallas import tiling
@@ -48,7 +48,7 @@ def refs_of(kernel: Eqn) -> list[Aval]:
     grid_mapping = kernel.params["grid_mapping"]
     refs = [var.aval for var in walker.inputs(kernel.params["jaxpr"])]
     for position, mapping in enumerate(grid_mapping.block_mappings, grid_mapping.num_index_operands):
-        if hasattr(refs[position], "inner_aval"):
+        if kernels.is_ref(refs[position]):
             refs[position] = refs[position].update(memory_space=mapping.block_aval.memory_space)
     return refs
 
@@ -62,7 +62,7 @@ def vmem_limit(kernel: Eqn, chip: Chip) -> int:
 
 def space_of(ref: Aval) -> str:
     """Where a ref lives: "hbm", "vmem", "smem" or "semaphore_mem"."""
-    if not hasattr(ref, "inner_aval"):  # A scalar that a `pl.kernel` closes over.
+    if not kernels.is_ref(ref):  # A scalar that a `pl.kernel` closes over.
         return "smem"
     name = str(getattr(ref.memory_space, "value", ref.memory_space)).lower()
     return _IMPLIED_SPACES.get(name, name)

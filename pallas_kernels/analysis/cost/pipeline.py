@@ -223,7 +223,7 @@ class Pipeline:
         contents: dict[str, np.ndarray | None] = {}
         windows = [None] * grid_mapping.num_index_operands + self.windows
         for ref, array, window in itertools.zip_longest(memory.refs_of(self.kernel), self._contents, windows):
-            if not hasattr(ref, "inner_aval"):  # A scalar that a `pl.kernel` closes over.
+            if not kernels.is_ref(ref):  # A scalar that a `pl.kernel` closes over.
                 args.append(translating.opaque() if array is None else translating.constant(array))
                 continue
             view = views.whole(translating.buffer(), ref)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from pallas_kernels.analysis import dots, findings, primitives, private, tracing, walker
+from pallas_kernels.analysis import dots, findings, kernels, primitives, private, tracing, walker
 from pallas_kernels.analysis.findings import Finding, Findings
 from pallas_kernels.analysis.numerics import audit_facts
 from pallas_kernels.analysis.numerics.audit_facts import Accumulator, Facts, either, is_narrow
@@ -151,8 +151,12 @@ class _Auditor(walker.Walker[Facts]):
     def on_pallas_call(self, eqn: Eqn, args: list[Facts]) -> Sequence[Facts]:
         """The kernel takes a ref for each operand but the grid's bounds, then one for each output, then its scratch."""
         body = eqn.params["jaxpr"]
-        operands = args[eqn.params["grid_mapping"].num_dynamic_grid_bounds :]
-        refs = _inputs(body, first=[dataclasses.replace(x) for x in operands])  # Copies, since a write changes them.
+        # A write changes an operand that is a ref, but only the kernel's copy of an array.
+        given = [
+            x if kernels.is_ref(var.aval) else dataclasses.replace(x) for var, x in zip(eqn.invars, args, strict=True)
+        ]
+        operands = given[eqn.params["grid_mapping"].num_dynamic_grid_bounds :]
+        refs = _inputs(body, first=operands)
         self.walk(body, refs)
         return refs[len(operands) : len(operands) + len(eqn.outvars)]
 
@@ -165,12 +169,18 @@ class _Auditor(walker.Walker[Facts]):
         ref, value, *_indices = args
         old_contents = _contents(ref)
         self._check_accumulator("a buffer", eqn.invars[0], accumulator=ref, new_value=value)
-        # The write may cover only part of the ref.
-        both = either(ref, value)
-        ref.format = both.format
-        ref.rounded_at = both.rounded_at
-        ref.exponent_rounded_at = both.exponent_rounded_at
+        _write(ref, value)
         return [old_contents]
+
+    def on_dma_start(self, eqn: Eqn, args: list[Facts]) -> Sequence[Facts]:
+        copy = kernels.copy_of(eqn, args)
+        _write(copy.target.ref, copy.source.ref)
+        return []
+
+    def on_new_ref(self, eqn: Eqn, args: list[Facts]) -> Sequence[Facts]:
+        return [dataclasses.replace(args[0])]
+
+    on_freeze = on_get
 
     def on_addupdate(self, eqn: Eqn, args: list[Facts]) -> Sequence[Facts]:
         ref = args[0]
@@ -194,6 +204,14 @@ def _as_accumulator(carry: Var, facts: Facts) -> Facts:
     """The facts of a loop's carry as an iteration begins."""
     itself = frozenset({carry})
     return either(facts, Facts(format=facts.format, depends_on=itself, carries=itself))
+
+
+def _write(ref: Facts, value: Facts) -> None:
+    """Changes a ref's facts. The write may cover only part of it."""
+    both = either(ref, value)
+    ref.format = both.format
+    ref.rounded_at = both.rounded_at
+    ref.exponent_rounded_at = both.exponent_rounded_at
 
 
 def _contents(ref: Facts) -> Facts:

@@ -13,7 +13,7 @@ from jax.extend import core
 from jax.interpreters import batching, mlir
 from jaxtyping import Array, Float32, UInt32
 
-from pallas_kernels.analysis import dots, primitives, walker
+from pallas_kernels.analysis import dots, kernels, primitives, walker
 from pallas_kernels.analysis.walker import Aval, Eqn
 from pallas_kernels.core import chips
 
@@ -29,9 +29,8 @@ _EXPONENT_MASK = 0x7F800000
 def substitute(eqn: Eqn, on: str) -> Eqn:
     """An equation of the same types that rounds as `eqn` would on the chip `on`."""
     name = eqn.primitive.name
-    if name == "pallas_call" and not eqn.params["interpret"]:
-        is_varying = any(x.aval.manual_axis_type.varying for x in eqn.outvars)  # The fast interpreter refuses these.
-        return eqn.replace(params=eqn.params | {"interpret": pltpu.InterpretParams() if is_varying else True})
+    if (name == "pallas_call" or kernels.is_tensor_core_map(eqn)) and not eqn.params["interpret"]:
+        return eqn.replace(params=eqn.params | {"interpret": _interpreter(eqn)})
     if name == "cond" and len(taken := walker.branches(eqn, on)) == 1:
         # A choice by platform. Whichever branch this machine picks, it gets the chip's.
         return eqn.replace(params=eqn.params | {"branches": tuple(taken) * len(eqn.params["branches"])})
@@ -44,6 +43,13 @@ def substitute(eqn: Eqn, on: str) -> Eqn:
     if (ulps := _extra_ulps(eqn, on)) > 0:
         return _replaced(eqn, functools.partial(_inexact_function, eqn, ulps))
     return eqn
+
+
+def _interpreter(kernel: Eqn) -> pltpu.InterpretParams | bool:
+    """The fast one, unless the kernel has what that lacks: cores, copies of varying size, or results that vary."""
+    is_varying = any(x.aval.manual_axis_type.varying for x in kernel.outvars)
+    copies = any(eqn.primitive.name == "dma_start" for eqn in walker.equations_inside(kernel))
+    return pltpu.InterpretParams() if is_varying or copies or kernels.is_tensor_core_map(kernel) else True
 
 
 # Dots.
