@@ -30,6 +30,16 @@ def in_one_form(eqn: Eqn) -> Eqn:
     return _as_pallas_call(eqn) if is_tensor_core_map(eqn) else eqn
 
 
+def with_placed_operands(eqn: Eqn) -> Eqn:
+    """A `pl.kernel` of arrays as a `pallas_call` to run, whose blocks and not its operands' types say where they are."""
+    if eqn.primitive.name != "mpmd_map" or any(is_ref(var.aval) for var in eqn.invars):
+        return eqn
+    call = _as_pallas_call(eqn)
+    (mesh,) = eqn.params["meshes"]
+    aliases = tuple(eqn.params["input_output_aliases"].items())
+    return call.replace(params=call.params | {"mesh": mesh, "input_output_aliases": aliases})
+
+
 def _taking_constants(body: Any) -> Any:
     """A body that closes over its equation's operands, as one that takes them first."""
     return body.replace(constvars=[], invars=[*body.constvars, *body.invars]) if body.constvars else body
@@ -91,6 +101,17 @@ def copy_of(eqn: Eqn, args: Sequence[object]) -> Copy:
     *refs, device_id = jax.tree.unflatten(eqn.params["tree"], args)
     source, target, semaphore, source_semaphore = map(_transformed, refs)
     return Copy(source, target, semaphore, source_semaphore, is_remote=device_id is not None)
+
+
+def is_copy_of_varying_size(eqn: Eqn) -> bool:
+    """Whether it starts a copy whose size is settled only as the kernel runs."""
+    if eqn.primitive.name != "dma_start":
+        return False
+    copy = copy_of(eqn, eqn.invars)
+    indices = (
+        x for transform in copy.source.transforms + copy.target.transforms for x in getattr(transform, "indices", ())
+    )
+    return any(isinstance(x, pl.Slice) and x.is_dynamic_size for x in indices)
 
 
 def _transformed(ref: Any) -> Any:

@@ -106,7 +106,14 @@ def equations(jaxpr: Jaxpr) -> Iterator[Eqn]:
 
 
 def rewrite(jaxpr: Jaxpr, change: Callable[[Eqn], Eqn]) -> Jaxpr:
-    """`jaxpr` with every equation, however deeply nested, replaced by one of the same types."""
+    """`jaxpr` with every equation, however deeply nested, replaced by one of the same shapes and dtypes.
+
+    The new one may have more effects, and results of its own, which then take the place of the old ones.
+    """
+    results: dict[Var, Var] = {}
+
+    def renamed(variables: Sequence[Var]) -> list[Var]:
+        return [var if isinstance(var, core.Literal) else results.get(var, var) for var in variables]
 
     def rewrite_param(param: object) -> object:
         if isinstance(param, Jaxpr):
@@ -117,11 +124,21 @@ def rewrite(jaxpr: Jaxpr, change: Callable[[Eqn], Eqn]) -> Jaxpr:
 
     def rewrite_equation(eqn: Eqn) -> Eqn:
         params = {name: rewrite_param(param) for name, param in eqn.params.items()}
-        return change(eqn.replace(params=params))
+        new = eqn.replace(params=params, invars=renamed(eqn.invars))
+        new = change(new.replace(effects=eqn.effects | _added_effects(nested(eqn), nested(new))))
+        results.update(zip(eqn.outvars, new.outvars, strict=True))
+        return new
 
     body = body_of(jaxpr)
-    new_body = body.replace(eqns=[rewrite_equation(eqn) for eqn in body.eqns])
+    eqns = [rewrite_equation(eqn) for eqn in body.eqns]
+    new_body = body.replace(
+        eqns=eqns, outvars=renamed(body.outvars), effects=body.effects | _added_effects(body.eqns, eqns)
+    )
     return new_body if body is jaxpr else jaxpr.replace(jaxpr=new_body)
+
+
+def _added_effects(before: Sequence[Eqn | Jaxpr], after: Sequence[Eqn | Jaxpr]) -> set[core.Effect]:
+    return {effect for old, new in zip(before, after, strict=True) for effect in new.effects - old.effects}
 
 
 # Single equations.

@@ -122,7 +122,7 @@ def test_preflight(launch):
 def test_emulate(launch):
     x = np.random.default_rng(0).standard_normal((256, 128), np.float32)
     blocks = x.astype(jnp.bfloat16).astype(np.float64).reshape(2, 128, 128)
-    found = pk.emulate(functools.partial(launch, square), on="v5p")(x)
+    found = pk.emulate(jax.jit(functools.partial(launch, square)), on="v5p")(x)
     np.testing.assert_allclose(found, (blocks @ blocks).reshape(x.shape), atol=1e-4)  # Without rounding, 0.1 off.
 
 
@@ -195,6 +195,21 @@ def test_the_other_tools_take_copies_of_varying_size():
     assert pk.preflight(gather_runs, sizes, X).ok
     assert kinds(pk.audit, lambda x: jax.nn.softmax(gather_runs(sizes, through_bfloat16(x))), X) == ["rounded-logits"]
     np.testing.assert_array_equal(pk.emulate(gather_runs)(sizes, x), np.concatenate([x[136:176], x[48:136]]))
+
+
+def test_an_operand_of_a_kernel_may_be_placed_in_smem():
+    def kernel(rows_ref, x_ref, out_ref):
+        pltpu.sync_copy(x_ref.at[pl.ds(0, rows_ref[0])], out_ref.at[pl.ds(0, rows_ref[0])])
+
+    @jax.jit
+    def head(rows, x):
+        rows = pltpu.with_memory_space_constraint(rows, pltpu.SMEM)
+        return pl.kernel(kernel, out_type=like(x), mesh=cores(1))(rows, x)
+
+    few, many = (pk.estimate(head, np.int32([rows]), X) for rows in (8, 24))
+    assert many.hbm_bytes - few.hbm_bytes == 2 * 16 * ROW_BYTES
+    x = np.arange(X.size, dtype=np.float32).reshape(X.shape)
+    np.testing.assert_array_equal(pk.emulate(head)(np.int32([24]), x)[:24], x[:24])
 
 
 def test_loads_and_stores_take_time():

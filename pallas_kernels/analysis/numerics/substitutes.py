@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import io_callback
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend import core
 from jax.interpreters import batching, mlir
@@ -30,7 +31,9 @@ def substitute(eqn: Eqn, on: str) -> Eqn:
     """An equation of the same types that rounds as `eqn` would on the chip `on`."""
     name = eqn.primitive.name
     if (name == "pallas_call" or kernels.is_tensor_core_map(eqn)) and not eqn.params["interpret"]:
-        return eqn.replace(params=eqn.params | {"interpret": _interpreter(eqn)})
+        return _interpreted(eqn)
+    if name == "with_memory_space_constraint":  # The interpreter refuses an operand whose type says SMEM.
+        return eqn.replace(primitive=lax.copy_p, params={}, outvars=[core.Var(eqn.invars[0].aval)])
     if name == "cond" and len(taken := walker.branches(eqn, on)) == 1:
         # A choice by platform. Whichever branch this machine picks, it gets the chip's.
         return eqn.replace(params=eqn.params | {"branches": tuple(taken) * len(eqn.params["branches"])})
@@ -45,11 +48,20 @@ def substitute(eqn: Eqn, on: str) -> Eqn:
     return eqn
 
 
-def _interpreter(kernel: Eqn) -> pltpu.InterpretParams | bool:
-    """The fast one, unless the kernel has what that lacks: cores, copies of varying size, or results that vary."""
+# Kernels.
+
+
+def _interpreted(kernel: Eqn) -> Eqn:
+    """The fast interpreter lacks cores, copies of varying size, and results that vary over a mesh."""
     is_varying = any(x.aval.manual_axis_type.varying for x in kernel.outvars)
-    copies = any(eqn.primitive.name == "dma_start" for eqn in walker.equations_inside(kernel))
-    return pltpu.InterpretParams() if is_varying or copies or kernels.is_tensor_core_map(kernel) else True
+    has_varying_copy = any(map(kernels.is_copy_of_varying_size, walker.equations_inside(kernel)))
+    if not (is_varying or has_varying_copy or kernels.is_tensor_core_map(kernel)):
+        return kernel.replace(params=kernel.params | {"interpret": True})
+    # The other one works by ordered callbacks, which the enclosing jaxprs must declare.
+    callbacks = jax.make_jaxpr(lambda: io_callback(lambda: None, None, ordered=True))().effects
+    kernel = kernels.with_placed_operands(kernel)
+    params = kernel.params | {"interpret": pltpu.InterpretParams()}
+    return kernel.replace(params=params, effects={*kernel.effects, *callbacks})
 
 
 # Dots.
