@@ -30,16 +30,6 @@ def in_one_form(eqn: Eqn) -> Eqn:
     return _as_pallas_call(eqn) if is_tensor_core_map(eqn) else eqn
 
 
-def with_placed_operands(eqn: Eqn) -> Eqn:
-    """A `pl.kernel` of arrays as a `pallas_call` to run, whose blocks and not its operands' types say where they are."""
-    if eqn.primitive.name != "mpmd_map" or any(is_ref(var.aval) for var in eqn.invars):
-        return eqn
-    call = _as_pallas_call(eqn)
-    (mesh,) = eqn.params["meshes"]
-    aliases = tuple(eqn.params["input_output_aliases"].items())
-    return call.replace(params=call.params | {"mesh": mesh, "input_output_aliases": aliases})
-
-
 def _taking_constants(body: Any) -> Any:
     """A body that closes over its equation's operands, as one that takes them first."""
     return body.replace(constvars=[], invars=[*body.constvars, *body.invars]) if body.constvars else body
@@ -48,7 +38,7 @@ def _taking_constants(body: Any) -> Any:
 def _as_pallas_call(eqn: Eqn) -> Eqn:
     """The `pallas_call` that does the same: it has one grid step for each core, and leaves its operands where they are.
 
-    It is for reading, not for running: an operand may be a ref, and the body may take a scalar as a value.
+    It can run only if no operand is a ref, and the body takes no scalar as a value.
     """
     (mesh,) = eqn.params.get("meshes") or [eqn.params["mesh"]]
     (body,) = map(_taking_constants, eqn.params.get("jaxprs") or [eqn.params["jaxpr"]])
@@ -101,17 +91,6 @@ def copy_of(eqn: Eqn, args: Sequence[object]) -> Copy:
     *refs, device_id = jax.tree.unflatten(eqn.params["tree"], args)
     source, target, semaphore, source_semaphore = map(_transformed, refs)
     return Copy(source, target, semaphore, source_semaphore, is_remote=device_id is not None)
-
-
-def is_copy_of_varying_size(eqn: Eqn) -> bool:
-    """Whether it starts a copy whose size is settled only as the kernel runs."""
-    if eqn.primitive.name != "dma_start":
-        return False
-    copy = copy_of(eqn, eqn.invars)
-    indices = (
-        x for transform in copy.source.transforms + copy.target.transforms for x in getattr(transform, "indices", ())
-    )
-    return any(isinstance(x, pl.Slice) and x.is_dynamic_size for x in indices)
 
 
 def _transformed(ref: Any) -> Any:

@@ -50,6 +50,13 @@ def tpu_info_from(device: Callable[[], jax.sharding.AbstractDevice | None]) -> I
         yield
 
 
+def program_id_primitive() -> core.Primitive:
+    """The primitive of `pl.program_id`, which can be traced only inside a kernel."""
+    from jax._src.pallas import primitives
+
+    return primitives.program_id_p
+
+
 def last_kernel_raced() -> bool:
     """Whether the TPU interpreter saw a race in the last kernel that it ran. JAX 0.10 only prints one."""
     from jax._src.pallas.mosaic.interpret import interpret_pallas_call

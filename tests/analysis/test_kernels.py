@@ -212,6 +212,23 @@ def test_an_operand_of_a_kernel_may_be_placed_in_smem():
     np.testing.assert_array_equal(pk.emulate(head)(np.int32([24]), x)[:24], x[:24])
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="Neither interpreter can write through a reshaped ref.")
+@pytest.mark.parametrize("count", [1, 2])
+def test_emulate_copies_of_varying_size_between_reshaped_refs(count):
+    def kernel(tiles_ref, x_ref, out_ref):
+        part = pl.ds(lax.axis_index("core") * 32, tiles_ref[0])
+        pltpu.sync_copy(x_ref.reshape(64, 8, 128).at[part], out_ref.reshape(64, 8, 128).at[part])
+
+    @jax.jit
+    def heads(tiles, x):
+        tiles = pltpu.with_memory_space_constraint(tiles, pltpu.SMEM)
+        return pl.kernel(kernel, out_type=like(x), mesh=cores(count))(tiles, x)
+
+    x = np.arange(X.size, dtype=np.float32).reshape(X.shape)
+    is_copied = np.all(pk.emulate(heads, on="v5p")(np.int32([3]), x) == x, axis=1)
+    assert np.flatnonzero(is_copied).tolist() == [256 * core + row for core in range(count) for row in range(24)]
+
+
 def test_loads_and_stores_take_time():
     def kernel(x_ref, out_ref):
         @pl.loop(0, 1000)

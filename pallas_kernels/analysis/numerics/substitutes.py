@@ -8,13 +8,12 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import io_callback
-from jax.experimental.pallas import tpu as pltpu
 from jax.extend import core
 from jax.interpreters import batching, mlir
 from jaxtyping import Array, Float32, UInt32
 
 from pallas_kernels.analysis import dots, kernels, primitives, walker
+from pallas_kernels.analysis.numerics import interpreters
 from pallas_kernels.analysis.walker import Aval, Eqn
 from pallas_kernels.core import chips
 
@@ -31,9 +30,9 @@ def substitute(eqn: Eqn, on: str) -> Eqn:
     """An equation of the same types that rounds as `eqn` would on the chip `on`."""
     name = eqn.primitive.name
     if (name == "pallas_call" or kernels.is_tensor_core_map(eqn)) and not eqn.params["interpret"]:
-        return _interpreted(eqn)
-    if name == "with_memory_space_constraint":  # The interpreter refuses an operand whose type says SMEM.
-        return eqn.replace(primitive=lax.copy_p, params={}, outvars=[core.Var(eqn.invars[0].aval)])
+        return interpreters.interpreted(eqn)
+    if name == "with_memory_space_constraint":
+        return interpreters.unplaced(eqn)
     if name == "cond" and len(taken := walker.branches(eqn, on)) == 1:
         # A choice by platform. Whichever branch this machine picks, it gets the chip's.
         return eqn.replace(params=eqn.params | {"branches": tuple(taken) * len(eqn.params["branches"])})
@@ -46,22 +45,6 @@ def substitute(eqn: Eqn, on: str) -> Eqn:
     if (ulps := _extra_ulps(eqn, on)) > 0:
         return _replaced(eqn, functools.partial(_inexact_function, eqn, ulps))
     return eqn
-
-
-# Kernels.
-
-
-def _interpreted(kernel: Eqn) -> Eqn:
-    """The fast interpreter lacks cores, copies of varying size, and results that vary over a mesh."""
-    is_varying = any(x.aval.manual_axis_type.varying for x in kernel.outvars)
-    has_varying_copy = any(map(kernels.is_copy_of_varying_size, walker.equations_inside(kernel)))
-    if not (is_varying or has_varying_copy or kernels.is_tensor_core_map(kernel)):
-        return kernel.replace(params=kernel.params | {"interpret": True})
-    # The other one works by ordered callbacks, which the enclosing jaxprs must declare.
-    callbacks = jax.make_jaxpr(lambda: io_callback(lambda: None, None, ordered=True))().effects
-    kernel = kernels.with_placed_operands(kernel)
-    params = kernel.params | {"interpret": pltpu.InterpretParams()}
-    return kernel.replace(params=params, effects={*kernel.effects, *callbacks})
 
 
 # Dots.
