@@ -17,6 +17,7 @@ MOVES = names("""
     split squeeze stack stop_gradient tile top_k transpose unstack
 """)
 SUMS = names("cumsum reduce_sum reduce_window_sum scatter-add scatter-sub")
+REDUCTIONS = names("argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum")
 DOTS = names("conv_general_dilated dot_general ragged_dot_general")
 COLLECTIVE_SUMS = names("psum psum_invariant reduce_scatter")
 COLLECTIVES = COLLECTIVE_SUMS | names("""

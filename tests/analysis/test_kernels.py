@@ -242,6 +242,12 @@ def test_loads_and_stores_take_time():
     assert cost.seconds > cost.busy["stores"]
 
 
+def test_xla_takes_only_the_first_reduction_of_a_product_as_it_is_made():
+    x = jax.ShapeDtypeStruct((2**14, 128), "float32")
+    cost = pk.estimate(lambda x, y: jax.nn.logsumexp(x @ y.T, axis=1), x, x)
+    assert cost.hbm_bytes / (4 * 2**28) == pytest.approx(2, rel=0.02)  # Written once, and read for the sum.
+
+
 def test_xla_keeps_small_results_on_the_chip_and_copies_a_repeated_one():
     small, large = (jax.ShapeDtypeStruct((rows, 1024), "bfloat16") for rows in (1024, 2**17))
     for x, trips in ((small, 0), (large, 2)):  # The first product is written once it is narrow again, or not at all.

@@ -138,6 +138,7 @@ class _Region:
 
     work: list[Work] = dataclasses.field(default_factory=list)
     unfused: Usage = NOTHING  # Arithmetic that will be part of the next fusion.
+    dot_results: dict[object, int] = dataclasses.field(default_factory=dict)  # Of the last fusion, if it held a dot.
 
 
 class Estimator(walker.Walker[XlaValue]):
@@ -198,6 +199,7 @@ class Estimator(walker.Walker[XlaValue]):
         written = sum(map(self._splits.nbytes, outputs))
         usage = self._region.unfused + Usage(hbm_bytes=read + written)
         self._region.unfused = NOTHING
+        self._region.dot_results = {}
         on_one_core = units.busy_seconds(usage, self.chip)
         busy = {unit: float(seconds) / self.chip.info.num_cores for unit, seconds in on_one_core.items()}
         estimate = result.from_usage(usage, units.fusion_seconds(usage, self.chip), busy)
@@ -264,6 +266,9 @@ class Estimator(walker.Walker[XlaValue]):
             return [XlaValue(_sources(args), False, contents, self.path) for contents in self._contents(eqn, args)]
         if name in fusion.READS_PART:
             return self._parts(eqn, args)
+        if name in primitives.REDUCTIONS:  # A dot's fusion can reduce its result too, so that is not read back.
+            read = {key: nbytes for key, nbytes in args[0].sources.items() if key not in self._region.dot_results}
+            args = [dataclasses.replace(args[0], sources=read)]
         if fusion.updates_in_place(eqn):  # Only the updates and their indices are moved.
             operand, *updates = args
             operand_var, *update_vars = eqn.invars
@@ -274,7 +279,9 @@ class Estimator(walker.Walker[XlaValue]):
             return [XlaValue({}, False, contents, self.path) for contents in self._contents(eqn, args)]
         else:
             self._end_fusion(args, eqn.outvars, open_dot)
-        return self._stored_results(eqn, args)
+        results = self._stored_results(eqn, args)
+        self._region.dot_results = _sources(results if open_dot else [])
+        return results
 
     def _stays_in_vmem(self, eqn: Eqn) -> bool:
         """XLA keeps small results on the chip. They go to HBM only if a kernel, a loop or the caller takes them."""

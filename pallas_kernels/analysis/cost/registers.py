@@ -22,7 +22,6 @@ from pallas_kernels.pallas.tiling import LANES, SUBLANES
 
 _WORD = np.dtype(np.float32)
 _MOST_KEPT = 16  # A value of up to this many registers, of a core's 64, stays in them.
-_REDUCTIONS = primitives.names("argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum")
 # These only give other names to their operand's registers.
 _VIEWS = primitives.names("bitcast bitcast_convert_type reshape slice split squeeze")
 
@@ -87,7 +86,7 @@ class Traffic:
     def _loads_and_stores(self, eqn: Eqn, operands: Sequence[Vector], results: Sequence[Vector]) -> Usage:
         name = eqn.primitive.name
         current = max((self._made_in.get(x, 0) for x in operands), default=0)
-        ends_pass = name in _REDUCTIONS or name in primitives.DOTS
+        ends_pass = name in primitives.REDUCTIONS or name in primitives.DOTS
         self._made_in |= dict.fromkeys(results, current + ends_pass)
 
         is_view = name in _VIEWS or (name == "convert_element_type" and operands[0].dtype == results[0].dtype)
@@ -136,7 +135,7 @@ def _cross_lane(eqn: Eqn, operands: Sequence[Vector]) -> int:
         return 0
     operand = operands[0]
     last_axis = len(operand.shape) - 1
-    if name in _REDUCTIONS and last_axis in eqn.params["axes"]:  # First the registers of a row are combined into one.
+    if name in primitives.REDUCTIONS and last_axis in eqn.params["axes"]:  # First the registers of a row are combined into one.
         kept = [1 if axis in eqn.params["axes"] else size for axis, size in enumerate(operand.shape)]
         return _registers(tuple(kept), _WORD)
     if name == "transpose" and eqn.params["permutation"][-1] != last_axis:
