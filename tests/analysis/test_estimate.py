@@ -8,6 +8,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 import pallas_kernels as pk
 from benchmarks import peers
+from pallas_kernels.core import chips
 from pallas_kernels.ops.grouped.spec import skewed_sizes
 
 
@@ -48,7 +49,7 @@ def double(x_ref, out_ref):
 def test_copies_overlap_compute_and_the_kernels_own_claim_is_ignored():
     cost = pk.estimate(rowwise(double, cost_estimate=pl.CostEstimate(1, 1, 1)), X, on="v5e")
     assert (cost.hbm_bytes, cost.vector_ops, cost.steps, cost.bound) == (2 * BYTES, SIZE, 16, "hbm")
-    assert 1 < cost.seconds / (2 * BYTES / 820e9) < 1.05 and cost.best is cost
+    assert 1 < cost.seconds / (2 * BYTES / chips.TPUS["v5e"].sustained_bytes_per_second) < 1.05 and cost.best is cost
     assert cost.vmem_bytes == 5 * BYTES // 16
 
 

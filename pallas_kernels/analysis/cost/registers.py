@@ -135,7 +135,9 @@ def _cross_lane(eqn: Eqn, operands: Sequence[Vector]) -> int:
         return 0
     operand = operands[0]
     last_axis = len(operand.shape) - 1
-    if name in primitives.REDUCTIONS and last_axis in eqn.params["axes"]:  # First the registers of a row are combined into one.
+    if (
+        name in primitives.REDUCTIONS and last_axis in eqn.params["axes"]
+    ):  # First the registers of a row are combined into one.
         kept = [1 if axis in eqn.params["axes"] else size for axis, size in enumerate(operand.shape)]
         return _registers(tuple(kept), _WORD)
     if name == "transpose" and eqn.params["permutation"][-1] != last_axis:
