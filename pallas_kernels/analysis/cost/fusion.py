@@ -28,7 +28,7 @@ def fused_onward(jaxpr: Jaxpr) -> set[Var]:
         for eqn in body.eqns
         if eqn.primitive.name in primitives.ELEMENTWISE
         for var in eqn.invars
-        if isinstance(var, core.Var) and uses[var] == 1 and var.aval.shape == eqn.outvars[0].aval.shape
+        if var.aval.shape == eqn.outvars[0].aval.shape and isinstance(var, core.Var) and uses[var] == 1
     }
 
 

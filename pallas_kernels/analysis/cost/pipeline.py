@@ -104,7 +104,7 @@ class _Copies(NamedTuple):
     """What the pipeline copies of some blocks, at each step."""
 
     nbytes: list[int]
-    count: list[int]
+    number: list[int]
 
 
 class Pipeline:
@@ -228,7 +228,7 @@ class Pipeline:
                 continue
             view = views.whole(translating.buffer(), ref)
             is_known = array is not None and (window is None or window.is_known)
-            if is_known and window and ref.shape != array.shape:
+            if is_known and window and ref.shape != window.mapping.array_aval.shape:
                 view = _block_view(view, window, [parameter(start) for start in window.known_starts])
             contents[view.buffer] = array if is_known else None
             args.append(view)
@@ -296,7 +296,7 @@ class Pipeline:
         writes = self._copies(steps, is_output=True, is_buffered=True)
         blocking_reads = self._copies(steps, is_output=False, is_buffered=False)
         blocking_writes = self._copies(steps, is_output=True, is_buffered=False)
-        counts = np.sum([x.count for x in (reads, writes, blocking_reads, blocking_writes)], axis=0).tolist()
+        counts = np.sum([x.number for x in (reads, writes, blocking_reads, blocking_writes)], axis=0).tolist()
 
         @functools.cache
         def overhead(copies: int) -> Event:
