@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.pallas import tpu as pltpu
 from jax.extend import core
 from jax.interpreters import batching, mlir
 from jaxtyping import Array, Float32, UInt32
 
-from pallas_kernels.analysis import dots, primitives, walker
+from pallas_kernels.analysis import dots, kernels, primitives, walker
+from pallas_kernels.analysis.numerics import interpreters
 from pallas_kernels.analysis.walker import Aval, Eqn
 from pallas_kernels.core import chips
 
@@ -29,9 +29,10 @@ _EXPONENT_MASK = 0x7F800000
 def substitute(eqn: Eqn, on: str) -> Eqn:
     """An equation of the same types that rounds as `eqn` would on the chip `on`."""
     name = eqn.primitive.name
-    if name == "pallas_call" and not eqn.params["interpret"]:
-        is_varying = any(x.aval.manual_axis_type.varying for x in eqn.outvars)  # The fast interpreter refuses these.
-        return eqn.replace(params=eqn.params | {"interpret": pltpu.InterpretParams() if is_varying else True})
+    if (name == "pallas_call" or kernels.is_tensor_core_map(eqn)) and not eqn.params["interpret"]:
+        return interpreters.interpreted(eqn)
+    if name == "with_memory_space_constraint":
+        return interpreters.unplaced(eqn)
     if name == "cond" and len(taken := walker.branches(eqn, on)) == 1:
         # A choice by platform. Whichever branch this machine picks, it gets the chip's.
         return eqn.replace(params=eqn.params | {"branches": tuple(taken) * len(eqn.params["branches"])})
