@@ -18,6 +18,11 @@ def is_tensor_core_map(eqn: Eqn) -> bool:
     return [type(mesh).__name__ for mesh in meshes] == ["TensorCoreMesh"]
 
 
+def is_ref(aval: object) -> bool:
+    """Whether it is a ref's type, and not a value's."""
+    return hasattr(aval, "inner_aval")
+
+
 def in_one_form(eqn: Eqn) -> Eqn:
     """The equation as the tools read it, whichever API and version of JAX made it."""
     if eqn.primitive.name == "run_scoped":
@@ -33,7 +38,7 @@ def _taking_constants(body: Any) -> Any:
 def _as_pallas_call(eqn: Eqn) -> Eqn:
     """The `pallas_call` that does the same: it has one grid step for each core, and leaves its operands where they are.
 
-    It is for reading, not for running: an operand may be a ref, and the body may take a scalar as a value.
+    It can run only if no operand is a ref, and the body takes no scalar as a value.
     """
     (mesh,) = eqn.params.get("meshes") or [eqn.params["mesh"]]
     (body,) = map(_taking_constants, eqn.params.get("jaxprs") or [eqn.params["jaxpr"]])
@@ -59,8 +64,7 @@ def _as_pallas_call(eqn: Eqn) -> Eqn:
 
 
 def _space_of_operand(aval: Any) -> object:
-    is_ref = hasattr(aval, "inner_aval")
-    if not is_ref:
+    if not is_ref(aval):
         return pltpu.SMEM
     return aval.memory_space if isinstance(aval.memory_space, pltpu.MemorySpace) else pl.ANY
 

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import pallas_kernels as pk
-from pallas_kernels.analysis.compiler.mosaic import passes
+from pallas_kernels.analysis.compiler.mosaic import check, passes
 from tests.mosaic.tools import array
 from tpu_bridge import __main__ as cli
 
@@ -44,6 +44,14 @@ def test_a_refusal_has_the_users_line_even_in_a_backward_pass():
     (finding,) = pk.preflight(step, x, mosaic=True).findings
     assert (finding.kind, finding.file, finding.line) == ("mosaic", __file__, line_of(rolls, "narrow ="))
     assert "non-32-bit" in finding.message
+
+
+def test_a_kernel_that_does_not_lower_is_not_excused():
+    def sorts(x_ref, out_ref):
+        out_ref[...] = jnp.sort(x_ref[...])
+
+    lowering, unseen = pk.preflight(pl.pallas_call(sorts, array(8, 128)), array(8, 128), mosaic=True).findings
+    assert (lowering.kind, unseen.kind) == ("lowering", "unseen") and "`lowering` finding" in unseen.fix
 
 
 def test_the_mix_counts_registers():
@@ -95,6 +103,13 @@ def test_the_bridge_reports_each_kernel_on_each_chip(capsys):
             ("kl_div_backward", "compiled"),
         ]
         assert all(x["operations"] == sum(x["mix"].values()) > 0 for x in kernels)
+
+
+def test_the_bridges_verdicts_name_lines_inside_a_backward_kernel():
+    step = jax.grad(lambda x, y: pk.kl_div(x, y).sum())
+    (backward,) = check.of_call(step, array(8, 256), array(8, 256), on="v6e")
+    places = {line.inside for line in backward.size.lines}
+    assert len(places) > 1 and not any("autodiff.py" in place for place in places)
 
 
 def test_a_refusal_fails_the_bridge(monkeypatch, capsys):

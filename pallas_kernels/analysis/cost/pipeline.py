@@ -104,7 +104,7 @@ class _Copies(NamedTuple):
     """What the pipeline copies of some blocks, at each step."""
 
     nbytes: list[int]
-    count: list[int]
+    number: list[int]
 
 
 class Pipeline:
@@ -223,12 +223,12 @@ class Pipeline:
         contents: dict[str, np.ndarray | None] = {}
         windows = [None] * grid_mapping.num_index_operands + self.windows
         for ref, array, window in itertools.zip_longest(memory.refs_of(self.kernel), self._contents, windows):
-            if not hasattr(ref, "inner_aval"):  # A scalar that a `pl.kernel` closes over.
+            if not kernels.is_ref(ref):  # A scalar that a `pl.kernel` closes over.
                 args.append(translating.opaque() if array is None else translating.constant(array))
                 continue
             view = views.whole(translating.buffer(), ref)
             is_known = array is not None and (window is None or window.is_known)
-            if is_known and window and ref.shape != array.shape:
+            if is_known and window and ref.shape != window.mapping.array_aval.shape:
                 view = _block_view(view, window, [parameter(start) for start in window.known_starts])
             contents[view.buffer] = array if is_known else None
             args.append(view)
@@ -296,7 +296,7 @@ class Pipeline:
         writes = self._copies(steps, is_output=True, is_buffered=True)
         blocking_reads = self._copies(steps, is_output=False, is_buffered=False)
         blocking_writes = self._copies(steps, is_output=True, is_buffered=False)
-        counts = np.sum([x.count for x in (reads, writes, blocking_reads, blocking_writes)], axis=0).tolist()
+        counts = np.sum([x.number for x in (reads, writes, blocking_reads, blocking_writes)], axis=0).tolist()
 
         @functools.cache
         def overhead(copies: int) -> Event:

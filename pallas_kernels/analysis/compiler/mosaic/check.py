@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jaxtyping import PyTree
 
-from pallas_kernels.analysis import disguise, findings, primitives, private, tracing, walker
+from pallas_kernels.analysis import findings, primitives, private, tracing, walker
 from pallas_kernels.analysis.compiler.mosaic import export, install, passes
 from pallas_kernels.analysis.compiler.mosaic.result import KernelSize, LineSize, Preflight
 from pallas_kernels.analysis.findings import Finding, Findings
@@ -16,6 +16,7 @@ from pallas_kernels.core import chips
 _KERNELS = primitives.names("core_map mpmd_map pallas_call")
 _REFUSAL_FIX = "Write this line another way, or try it on a TPU: a newer compiler may accept it."
 _UNSEEN_FIX = "This is no fault of the kernel. Compile it on a TPU."
+_NOT_HANDED_OVER_FIX = "Mend any `lowering` finding first. If there is none, compile it on a TPU."
 
 
 class Verdict(NamedTuple):
@@ -42,8 +43,9 @@ def added_to(report: Findings, jaxpr: Jaxpr) -> Preflight:
 
 def of_call(fn: Callable[..., PyTree], *args: PyTree, on: str) -> list[Verdict]:
     """A verdict on each kernel of `fn(*args)`, without the other checks of `preflight`."""
-    with chips.targeting(on), disguise.as_chip(on):
-        (found,) = verdicts([tracing.trace(fn, *args).jaxpr], on)
+    with tracing.for_chip(on), private.own_lines_in_kernels():
+        traced = tracing.trace(fn, *args)
+    (found,) = verdicts([traced.jaxpr], on)
     return found
 
 
@@ -99,7 +101,8 @@ def _verdict(kernel: _Kernel, outcome: passes.Outcome) -> Verdict:
     if outcome.status == "refused":
         finding = findings.at(culprit, "mosaic", f"{name}: Mosaic refuses this: {reason}", _REFUSAL_FIX)
     else:
-        finding = findings.at(culprit, "unseen", f"{name}: Mosaic's passes gave no verdict: {reason}", _UNSEEN_FIX)
+        fix = _UNSEEN_FIX if kernel.module else _NOT_HANDED_OVER_FIX
+        finding = findings.at(culprit, "unseen", f"{name}: Mosaic's passes gave no verdict: {reason}", fix)
     return Verdict(name, outcome.status, finding=finding)
 
 
