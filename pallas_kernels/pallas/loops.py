@@ -8,6 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.types import Index, Ref
+from pallas_kernels.pallas import tiling
 
 
 def loop(stop: Index, body: Callable[[jax.Array], None], start: Index = 0) -> None:
@@ -21,6 +22,18 @@ def loop(stop: Index, body: Callable[[jax.Array], None], start: Index = 0) -> No
 def tile_slice(index: Index, size: int) -> pl.Slice:
     """The slice of tile number `index`, written so that Mosaic can see that it is aligned."""
     return pl.ds(pl.multiple_of(index * size, size), size)  # type: ignore[arg-type, return-value]
+
+
+def in_bands(ref: Ref, body: Callable[[pl.Slice], None], most_registers: int = 256) -> None:
+    """Runs `body(rows)` on a matrix a band of rows at a time, so that the kernel's code does not grow with the matrix."""
+    rows, lanes = ref.shape
+    height = tiling.sublanes(ref.dtype)
+    while rows % (2 * height) == 0 and 2 * height * lanes <= most_registers * tiling.SUBLANES * tiling.LANES:
+        height *= 2
+    if rows >= height:
+        loop(rows // height, lambda i: body(tile_slice(i, height)))
+    if rows % height:
+        body(pl.ds(rows - rows % height, rows % height))  # type: ignore[arg-type]
 
 
 def fill_zeros(*refs: Ref | None) -> None:

@@ -86,7 +86,8 @@ def by_walking(
         return Visited(state=jax.tree.map(jnp.add, scale_totals, own.scale_totals), dz=dz)
 
     start = [Start(0) if on else None for on in scales]
-    walked = forward.walk(plan, Job("fused_loss_backward", visit, weights, start, dtypes, found.saved), batch)
+    job = Job("fused_loss_backward", visit, weights, start, dtypes, found.saved, is_backward=True)
+    walked = forward.walk(plan, job, batch)
     heads = tuple(x if x.hidden is None else x._replace(hidden=x.hidden.sum(0)) for x in walked.gradients)
     return Gradients(heads, jax.tree.map(lambda x: x.sum(0), walked.states))
 
@@ -95,7 +96,8 @@ def from_weight_sums(plan: Plan, head: Head, found: Found, weights: selection.We
     """The hidden states' gradient with no product: the other classes' columns of the kernel, and the label's."""
     assert found.weight_sums is not None
     (options,) = plan.heads
-    top, sums = found.weight_sums
+    rows = len(weights.top)
+    top, sums = (x[:, :rows] for x in found.weight_sums)
     of_others = (weights.mass * softmax.exp(top - weights.top, weights.scale) * sums).sum(0)
 
     labels = weights.indices[:, 0]

@@ -20,6 +20,7 @@ from pallas_kernels.numerics.kl import Kl
 from pallas_kernels.numerics.pair import Frame, Pair
 from pallas_kernels.numerics.softmax import LAST_AXIS, LOWEST, Scale, Softmax
 from pallas_kernels.ops.fused_loss import projection, selection
+from pallas_kernels.ops.fused_loss.config import ROW_MULTIPLE, one_tile
 from pallas_kernels.ops.fused_loss.lists import Ranking
 from pallas_kernels.ops.fused_loss.plan import Head, Plan, Selected
 from pallas_kernels.ops.fused_loss.walk import Batch, Job, SavedLogits, Start, Tile, Visited, Walked
@@ -180,10 +181,10 @@ def _jsd_by_chunks(plan: Plan, batch: Batch, given: Given) -> Found:
     """Takes so few tokens at a time that all of their logits can be kept for the second pass."""
     token_bytes = 4 * len(plan.heads) * (plan.classes + plan.config.classes)
     height = plan.config.compute_tokens
-    while height % 2 == 0 and height * token_bytes > plan.kernels.spare_bytes:
+    while height % (2 * ROW_MULTIPLE) == 0 and height * token_bytes > plan.kernels.spare_bytes:
         height //= 2
-    config = plan.config.with_compute_tokens(height)
-    of_chunk = dataclasses.replace(plan, config=config, scratch_bytes=plan.kernels.spare_bytes, saves_logits=False)
+    config = one_tile(height, plan.config.classes)
+    of_chunk = dataclasses.replace(plan, given_config=config, problem=plan.problem._replace(tokens=height), scratch_bytes=plan.kernels.spare_bytes, saves_logits=False)
 
     def one_chunk(chunk: tuple[jax.Array, list[jax.Array], Given]) -> Found:
         first, hiddens, given = chunk

@@ -1,6 +1,7 @@
 """All that is static in a call of a fused loss, and the types of its operands and results."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -106,10 +107,9 @@ class Plan:
     policy: PrecisionPolicy
     backend: Backend
     kernels: Kernels
-    config: FusedLossConfig
-    joint_config: FusedLossConfig  # For a backward pass that trains the teacher too.
+    problem: Problem
+    given_config: FusedLossConfig | None
     heads: tuple[HeadOptions, ...]
-    classes: int  # The real ones on this device.
     class_axis: MeshAxis
     scratch_bytes: int
     beta: float = 0.0  # At most 1/2.
@@ -120,6 +120,15 @@ class Plan:
     # These depend on which gradients are wanted, so they are set only once a call is differentiated.
     saves_logits: bool = False
     averages_weights: bool = False  # Whether the forward pass also sums the kernel's columns under the softmax.
+
+    @functools.cached_property
+    def config(self) -> FusedLossConfig:
+        return self.kernels.config(self.problem, self.given_config)
+
+    @property
+    def classes(self) -> int:
+        """The real ones on this device."""
+        return self.problem.classes
 
     @property
     def method(self) -> Method:

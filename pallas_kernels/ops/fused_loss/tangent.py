@@ -13,6 +13,7 @@ from pallas_kernels.numerics.elementary import masked_product
 from pallas_kernels.numerics.softmax import LAST_AXIS, Softmax
 from pallas_kernels.ops.fused_loss import backward, lists, projection
 from pallas_kernels.ops.fused_loss.backward import Wanted, Weights
+from pallas_kernels.ops.fused_loss.config import ROW_MULTIPLE
 from pallas_kernels.ops.fused_loss.forward import Found, Given
 from pallas_kernels.ops.fused_loss.plan import Head, HeadOptions, Plan, Selected, Summary
 from pallas_kernels.ops.fused_loss.walk import Tile
@@ -71,7 +72,6 @@ def run(
 ) -> Summary:
     """This device's share of the outputs' tangents. `scale_tangents` is in the order of `Wanted.scales`."""
     plan = dataclasses.replace(plan, kernels=plan.kernels._replace(lists=lists.XLA))
-    height = 16  # Every tile of tokens is a multiple of this.
 
     def one_chunk(chunk: tuple[list[jax.Array], list[jax.Array], Given, Found]) -> Summary:
         hiddens, hidden_tangents, given, found = chunk
@@ -80,5 +80,5 @@ def run(
         return _of_chunk(plan, own_heads, own_tangents, scale_tangents, given, found)
 
     per_token = [x.hidden for x in heads], [x.hidden for x in tangents], given, Found(found.selections, found.divergence)
-    chunks = jax.tree.map(lambda x: x.reshape(-1, height, x.shape[1]), per_token)
+    chunks = jax.tree.map(lambda x: x.reshape(-1, ROW_MULTIPLE, x.shape[1]), per_token)
     return jax.tree.map(lambda x: x.reshape(-1, x.shape[2]), lax.map(one_chunk, chunks))

@@ -68,7 +68,7 @@ def _inverse_temperatures(operands: Operands) -> list:
 
 def _specialise(plan: Plan, dtypes: Operands) -> Plan:
     """Lets the forward pass do what it can for the gradients that are wanted."""
-    is_plain = len(plan.heads) == len(dtypes.selections) == 1 and plan.lists_one_class
+    is_plain = len(plan.heads) == 1 and plan.problem.lists == (1,) and not plan.top_k
     wants_only_hidden = len(jax.tree.leaves(dtypes)) == 1 and dtypes.heads[0].hidden is not None
     if is_plain and wants_only_hidden and not (plan.with_moment or plan.with_total):
         return dataclasses.replace(plan, averages_weights=True)
@@ -98,7 +98,7 @@ def _with_zeros(cotangent: Selected, found: Selected) -> Selected | None:
 
 def _backward(plan: Plan, operands: Operands, found: Found, cotangent: Summary, dtypes: Operands) -> Operands:
     if jax.tree.leaves(dtypes.heads[1:]):
-        plan = dataclasses.replace(plan, config=plan.joint_config)
+        plan = dataclasses.replace(plan, problem=plan.problem._replace(trained=2))
     packed = _Packed(plan, operands)
     found = packed.refilled(found)._replace(saved=found.saved if found.saved[0].size else ())
     given = packed.given(found)

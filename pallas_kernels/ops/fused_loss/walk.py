@@ -72,6 +72,7 @@ class Job(NamedTuple):
       wanted: for each head, the dtype of each gradient that is wanted, or None.
       saved: logits to load instead of projecting them.
       saves_bytes: the HBM in which to save logits.
+      is_backward: whether it gives no parts and no `kept`, and takes the backward pass's tiles.
     """
 
     name: str
@@ -81,6 +82,7 @@ class Job(NamedTuple):
     wanted: tuple[Head, ...] = ()
     saved: SavedLogits = ()
     saves_bytes: int = 0
+    is_backward: bool = False
 
     @property
     def saved_classes(self) -> int:
