@@ -10,9 +10,18 @@ from jax.experimental import pallas as pl
 from pallas_kernels.core.types import Index, Ref
 
 
-def loop(stop: Index, body: Callable[[jax.Array], None], start: Index = 0) -> None:
-    """Runs `body(i)` for i from `start` up to `stop`. Unlike `pl.loop`'s, the index is int32 in x64 mode too."""
-    if isinstance(stop, int) and stop == 1:
+def loop(stop: Index, body: Callable[[jax.Array], None], start: Index = 0, unroll: int = 1) -> None:
+    """Runs `body(i)` for i from `start` up to `stop`. Unlike `pl.loop`'s, the index is int32 in x64 mode too.
+
+    To `unroll`, both ends must be static multiples of that.
+    """
+    if unroll > 1:  # Mosaic unrolls only whole loops.
+
+        def one_turn(turn: jax.Array) -> None:
+            lax.fori_loop(0, unroll, lambda i, _: body(turn * unroll + jnp.int32(i)), None, unroll=True)
+
+        loop(stop // unroll, one_turn, start // unroll)
+    elif isinstance(stop, int) and stop == 1:
         body(jnp.int32(0))
     else:
         lax.fori_loop(jnp.int32(start), jnp.int32(stop), lambda i, _: body(i), None)

@@ -9,6 +9,7 @@ A tile is one head's `config.compute_queries` queries against `config.compute_ke
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -105,6 +106,20 @@ class TileView:
         return jnp.broadcast_to(_transposed(part.astype(dtype)), (self.keys.size, self.queries.size))
 
 
+def _heads_per_turn(blocks: Blocks, refs: Inputs[Ref]) -> int:
+    """A turn of a loop must fill and drain the units, which takes as long as a small tile does.
+
+    Heads are independent, so several share a turn, as far as the size of the code allows.
+    """
+    plan, config = blocks.plan, blocks.config
+    if plan.backend.implementation == "interpret":  # It would only take longer to compile.
+        return 1
+    is_plain = plan.policy.dot == "bf16" and refs.bias is None and refs.mask is None and plan.head_size <= tiling.LANES
+    most_scores = 2 * 512 * 512 if is_plain else 512 * 256
+    most_heads = tiling.floor_power_of_two(most_scores // (config.compute_queries * config.compute_keys))
+    return math.gcd(config.heads, min(most_heads, 4))
+
+
 def for_each_tile(
     blocks: Blocks, ranges: KeyRanges, refs: Inputs[Ref], block: BlockIndex, body: Callable[[TileView], None]
 ) -> None:
@@ -113,6 +128,7 @@ def for_each_tile(
     bounds = ranges.tiles
     tile_keys = config.compute_keys
     block_first_key = block.keys * config.keys
+    heads_per_turn = _heads_per_turn(blocks, refs)
 
     def over_key_tiles(query_tile: Index) -> None:
         entry = blocks.query_block_entry(block.example, block.queries) * blocks.query_tiles_per_block + query_tile
@@ -121,7 +137,7 @@ def for_each_tile(
             def one_head(head: Index) -> None:
                 body(TileView(blocks, ranges, refs, block, TileIndex(head, query_tile, key_tile), is_edge))
 
-            loop(config.heads, one_head)
+            loop(config.heads, one_head, unroll=heads_per_turn)
 
         def one_key_tile(key_tile: Index) -> None:
             first_key = block_first_key + key_tile * tile_keys
