@@ -12,7 +12,13 @@ from pallas_kernels.ops.attention.api import attention
 from pallas_kernels.ops.attention.config import AttentionConfig
 from pallas_kernels.ops.divergence.api import jsd, kl_div, kl_div_with_logits
 from pallas_kernels.ops.divergence.config import DivergenceConfig
-from pallas_kernels.ops.fused_loss.api import distillation_loss, linear_cross_entropy, topk_distillation_loss
+from pallas_kernels.ops.fused_loss.api import (
+    distillation_loss,
+    linear_cross_entropy,
+    linear_top_k,
+    token_log_probs,
+    topk_distillation_loss,
+)
 from pallas_kernels.ops.fused_loss.config import FusedLossConfig
 from pallas_kernels.ops.grouped.api import grouped_dense, matmul
 from pallas_kernels.ops.grouped.config import GroupedConfig
@@ -48,8 +54,10 @@ __all__ = [
     "kl_div",
     "kl_div_with_logits",
     "linear_cross_entropy",
+    "linear_top_k",
     "matmul",
     "preflight",
     "quantize",
+    "token_log_probs",
     "topk_distillation_loss",
 ]

@@ -71,7 +71,7 @@ def test_tpu_does_not_fall_back_on_a_cpu(spec):
 def test_auto_follows_the_device(on):
     assert backend.resolve("auto").implementation == "xla"
     with chips.targeting(on):
-        assert backend.resolve("auto") == backend.Backend("tpu", chips.TPUS[on], "tpu")
+        assert backend.resolve("auto") == backend.Backend("tpu", chips.TPUS[on], chips.TPUS[on].ulps, "tpu")
 
 
 def on_a_tpu(kind, cores=1):

@@ -106,7 +106,7 @@ class Runner:
             )
         if self.policy and self.policy.scaling:
             result["quantization_error"] = verdicts.quantization_error(spec, given, found.output)
-        if spec.is_loss:
+        if "reduction" in spec.signature.arguments:
             losses = found.output[0] if given.get("return_parts") else found.output
             result["loss"] = _loss(np.asarray(losses, np.float64), given)
         if self.emulate or self.implementation == "interpret" or chips.platform() == "cpu":

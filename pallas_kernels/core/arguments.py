@@ -100,6 +100,14 @@ def number(name: str, value: ArrayLike, positive: bool = False) -> float:
     return result
 
 
+def integer(name: str, value: object, least: int, most: int | None = None) -> int:
+    """A static integer in this range."""
+    if not isinstance(value, int | np.integer) or value < least or (most is not None and value > most):
+        allowed = f"of at least {least}" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{name}: expected a static integer {allowed}, got {value!r}")
+    return int(value)
+
+
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name}: expected a static True or False, got {value!r}")

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
-from pallas_kernels.core import partition
+from pallas_kernels.core import calls, partition
 from pallas_kernels.core.backend import Implementation
 from pallas_kernels.core.op import AnyOp, resolve_policy, standard_promotion
 from pallas_kernels.core.partition import AnyMesh, Partition
@@ -58,13 +58,12 @@ class Control:
 
 
 def gain_control(op: AnyOp, gain: float = 0.01) -> Control:
-    """The op, and so each of its gradients, too large by `gain`. That hides easily in bfloat16's noise."""
+    """The op, and so each of its gradients, too large by `gain`. That hides easily in bfloat16's noise. Indices are off by 1."""
 
-    def amplified(**inputs: object) -> jax.Array:
-        out = op(**inputs)
-        return (out.astype(jnp.float32) * (1 + gain)).astype(out.dtype)
+    def amplified(out: jax.Array) -> jax.Array:
+        return (out.astype(jnp.float32) * (1 + gain)).astype(out.dtype) if calls.is_float(out) else out + 1
 
-    return Control(f"a gain of {gain:.1%}", amplified, fails="all numbers")
+    return Control(f"a gain of {gain:.1%}", lambda **inputs: jax.tree.map(amplified, op(**inputs)), fails="all numbers")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -87,7 +86,7 @@ class KernelSpec:
       controls: wrong variants that the checks must reject.
       on_mesh: `on_mesh(partition, arguments)` runs the op split. None if devices have nothing to exchange.
       gpu_library: whose kernels "gpu" runs, if the op has it.
-      is_loss: whether the output is a float32 loss for each row.
+      is_loss: whether it takes rows of classes, and gives float32 results for each row.
       skips_unwanted_gradients: False if one kernel always writes all the operands' gradients.
       output_dtypes: `output_dtypes(inputs, policy)` gives each output's dtype, if not all are the policy's.
       excerpt: for a batch-invariant op, picks the inputs to run by themselves.

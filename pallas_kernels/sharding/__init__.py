@@ -12,6 +12,8 @@ from pallas_kernels.sharding.losses import (
     kl_div,
     kl_div_with_logits,
     linear_cross_entropy,
+    linear_top_k,
+    token_log_probs,
     topk_distillation_loss,
 )
 
@@ -23,6 +25,8 @@ __all__ = [
     "kl_div",
     "kl_div_with_logits",
     "linear_cross_entropy",
+    "linear_top_k",
     "matmul",
+    "token_log_probs",
     "topk_distillation_loss",
 ]

@@ -8,8 +8,9 @@ from pallas_kernels.core.partition import AnyMesh, Axis
 from pallas_kernels.core.precision import PrecisionPolicy
 from pallas_kernels.ops.common.reductions import Reduction, TorchReduction
 from pallas_kernels.ops.divergence.config import DivergenceConfig
-from pallas_kernels.ops.fused_loss.api import LossAndParts
+from pallas_kernels.ops.fused_loss.api import LogProbsAndEntropy, LossAndParts
 from pallas_kernels.ops.fused_loss.config import FusedLossConfig
+from pallas_kernels.ops.fused_loss.top_k import Tail
 from pallas_kernels.ops.registry import KERNELS
 
 
@@ -110,6 +111,7 @@ def linear_cross_entropy(
     label_smoothing: ArrayLike = 0.0,
     where: ArrayLike | None = None,
     reduction: Reduction = "rows",
+    scratch_bytes: int | None = None,
     policy: PrecisionPolicy | None = None,
     implementation: Implementation | None = "auto",
     config: FusedLossConfig | None = None,
@@ -150,6 +152,7 @@ def distillation_loss(
     return_parts: bool = False,
     where: ArrayLike | None = None,
     reduction: Reduction = "rows",
+    scratch_bytes: int | None = None,
     policy: PrecisionPolicy | None = None,
     implementation: Implementation | None = "auto",
     config: FusedLossConfig | None = None,
@@ -175,6 +178,8 @@ def topk_distillation_loss(
     row_axis: Axis = None,
     sequence_axis: Axis = None,
     class_axis: Axis = None,
+    tail: Tail = "ignore",
+    beta: float = 0.0,
     temperature: ArrayLike = 1.0,
     scale_by_temperature_squared: bool = False,
     labels: ArrayLike | None = None,
@@ -186,6 +191,7 @@ def topk_distillation_loss(
     return_parts: bool = False,
     where: ArrayLike | None = None,
     reduction: Reduction = "rows",
+    scratch_bytes: int | None = None,
     policy: PrecisionPolicy | None = None,
     implementation: Implementation | None = "auto",
     config: FusedLossConfig | None = None,
@@ -199,3 +205,65 @@ def topk_distillation_loss(
       class_axis: splits the classes, which costs an exchange of a few numbers per row.
     """
     return KERNELS["topk_distillation_loss"].sharded(**locals())
+
+
+def token_log_probs(
+    hidden: ArrayLike,
+    kernel: ArrayLike,
+    tokens: ArrayLike,
+    *,
+    mesh: AnyMesh | None = None,
+    row_axis: Axis = None,
+    sequence_axis: Axis = None,
+    class_axis: Axis = None,
+    temperature: ArrayLike = 1.0,
+    return_entropy: bool = False,
+    bias: ArrayLike | None = None,
+    tied: bool = False,
+    soft_cap: float | None = None,
+    num_classes: int | None = None,
+    where: ArrayLike | None = None,
+    scratch_bytes: int | None = None,
+    policy: PrecisionPolicy | None = None,
+    implementation: Implementation | None = "auto",
+    config: FusedLossConfig | None = None,
+) -> LogProbsAndEntropy:
+    """`pk.token_log_probs` on a mesh. The other arguments, and the result, are the same.
+
+    Args:
+      mesh: by default, that of `jax.set_mesh`.
+      row_axis: splits the first axis of the rows.
+      sequence_axis: splits their second axis.
+      class_axis: splits the classes, which costs an exchange of a few numbers per row.
+    """
+    return KERNELS["token_log_probs"].sharded(**locals())
+
+
+def linear_top_k(
+    hidden: ArrayLike,
+    kernel: ArrayLike,
+    k: int,
+    *,
+    mesh: AnyMesh | None = None,
+    row_axis: Axis = None,
+    sequence_axis: Axis = None,
+    class_axis: Axis = None,
+    temperature: ArrayLike = 1.0,
+    bias: ArrayLike | None = None,
+    tied: bool = False,
+    soft_cap: float | None = None,
+    num_classes: int | None = None,
+    where: ArrayLike | None = None,
+    policy: PrecisionPolicy | None = None,
+    implementation: Implementation | None = "auto",
+    config: FusedLossConfig | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """`pk.linear_top_k` on a mesh. The other arguments, and the result, are the same.
+
+    Args:
+      mesh: by default, that of `jax.set_mesh`.
+      row_axis: splits the first axis of the rows.
+      sequence_axis: splits their second axis.
+      class_axis: splits the classes, which costs an exchange of about k numbers per row from each device.
+    """
+    return KERNELS["linear_top_k"].sharded(**locals())

@@ -23,19 +23,22 @@ def mesh_keywords(rows: str) -> dict[str, MeshKeyword]:
     }
 
 
-def on_mesh(op: AnyOp, partition: Partition, given: Keywords, choices: Sequence[str] = reductions.REDUCTIONS) -> PyTree:
-    """Each device gives the losses of its rows. They are reduced outside, where the count of all rows is known."""
-    reduction: Any = arguments.one_of("reduction", given.get("reduction", "rows"), tuple(choices))
+def by_rows(op: AnyOp, partition: Partition, given: Keywords, output_axes: str) -> PyTree:
+    """Each device gives the results of its rows."""
     for name in scalars.SCHEDULED.keys() & given.keys():
         if not scalars.is_neutral(name, given[name]):  # As an array, a new value needs no new trace.
             given = given | {name: scalars.scheduled(name, given[name])}
-    given = partition.as_arrays(given)
+    return partition.map(op, given | {"class_axis": partition.axes["class_axis"]}, output_axes)
 
+
+def on_mesh(op: AnyOp, partition: Partition, given: Keywords, choices: Sequence[str] = reductions.REDUCTIONS) -> PyTree:
+    """The rows' losses are reduced outside, where the count of all rows is known."""
+    reduction: Any = arguments.one_of("reduction", given.get("reduction", "rows"), tuple(choices))
     per_class = reduction == "none"
-    local = given | {"class_axis": partition.axes["class_axis"], "reduction": "none" if per_class else "rows"}
     output_axes = partition.signature.output_axes + (" classes" if per_class else "")
-    losses = partition.map(op, local, output_axes)
+    losses = by_rows(op, partition, given | {"reduction": "none" if per_class else "rows"}, output_axes)
 
-    where: Any = reductions.counted_rows(given)
-    shape = given[next(iter(partition.signature.arguments))].shape
+    arrays = partition.as_arrays(given)
+    where: Any = reductions.counted_rows(arrays)
+    shape = arrays[next(iter(partition.signature.arguments))].shape
     return jax.tree.map(lambda x: reductions.reduce_terms(x, where, reduction, shape), losses)

@@ -54,7 +54,7 @@ def kl_div(
     return reduce_rows(losses, where, reduction)
 
 
-def _log_softmax(logits: jax.Array, temperature: Any) -> jax.Array:
+def log_softmax(logits: jax.Array, temperature: Any) -> jax.Array:
     masked = logits == -jnp.inf
     scale = references.reciprocal(references.wide(temperature))
     # A masked class's slope in the temperature would be 0·inf.
@@ -64,17 +64,17 @@ def _log_softmax(logits: jax.Array, temperature: Any) -> jax.Array:
 
 def _kl(p_logits: jax.Array, q_logits: jax.Array, temperature: Any) -> jax.Array:
     """An infinite KL gives p and the temperature no gradient."""
-    mass = jnp.exp(_log_softmax(p_logits, temperature)) != 0
+    mass = jnp.exp(log_softmax(p_logits, temperature)) != 0
     infinite = jnp.any(mass & (q_logits == -jnp.inf), -1, keepdims=True)
     p_logits, temperature = (jnp.where(infinite, lax.stop_gradient(x), x) for x in (p_logits, temperature))
-    return _kl_terms(_log_softmax(p_logits, temperature), _log_softmax(q_logits, temperature)).sum(-1)
+    return _kl_terms(log_softmax(p_logits, temperature), log_softmax(q_logits, temperature)).sum(-1)
 
 
 def divergence(student: jax.Array, teacher: jax.Array, beta: float, temperature: Any) -> jax.Array:
     """The loss of each row of logits."""
     if beta in (0, 1):
         return _kl(student, teacher, temperature) if beta else _kl(teacher, student, temperature)
-    log_q, log_p = (jnp.maximum(_log_softmax(x, temperature), -1e4) for x in (student, teacher))
+    log_q, log_p = (jnp.maximum(log_softmax(x, temperature), -1e4) for x in (student, teacher))
     larger = references.exact(jnp.maximum(log_p, log_q))
     log_m = larger + references.log(beta * jnp.exp(log_p - larger) + (1 - beta) * jnp.exp(log_q - larger))
     # The log-ratios' gradients cancel, as β·dp + (1−β)·dq = dm. Their errors would not, and would blunt the check.

@@ -107,9 +107,13 @@ def in_slabs(run: Callable[..., Out], height: int, inputs: Sequence[jax.Array], 
 
     def add_slab(i: jax.Array, out: Out) -> Out:
         start = i * height  # Slicing clamps this, so the last slab overlaps its neighbour.
-        return jax.tree.map(lambda x, y: lax.dynamic_update_slice_in_dim(x, y, start, 0), out, on_slab(start, inputs, row))
+        return jax.tree.map(
+            lambda x, y: lax.dynamic_update_slice_in_dim(x, y, start, 0), out, on_slab(start, inputs, row)
+        )
 
     first = jnp.int32(0)
     shapes = on_slab.eval_shape(first, inputs, row)
     empty = jax.tree.map(lambda x: jnp.zeros((rows, x.shape[1]), x.dtype), shapes)
-    return lax.fori_loop(first, jnp.int32(pl.cdiv(rows, height)), add_slab, vma.vary_over(empty, vma.varying_axes(inputs)))
+    return lax.fori_loop(
+        first, jnp.int32(pl.cdiv(rows, height)), add_slab, vma.vary_over(empty, vma.varying_axes(inputs))
+    )

@@ -1,4 +1,4 @@
-"""The public fused losses. Each is a little arithmetic on one `Summary` of the logits."""
+"""The public fused ops. Each is a little arithmetic on one `Summary` of the logits."""
 
 from typing import Any
 
@@ -15,12 +15,16 @@ from pallas_kernels.core.types import MeshAxis
 from pallas_kernels.numerics import elementary
 from pallas_kernels.ops.common import scalars
 from pallas_kernels.ops.common.reductions import Reduction
+from pallas_kernels.ops.divergence.api import jsd
 from pallas_kernels.ops.fused_loss import top_k
 from pallas_kernels.ops.fused_loss.call import FusedCall, checked_head
 from pallas_kernels.ops.fused_loss.config import FusedLossConfig
-from pallas_kernels.ops.fused_loss.vjp import Summary
+from pallas_kernels.ops.fused_loss.labels import Label, log_sum_of_others
+from pallas_kernels.ops.fused_loss.plan import Selection, Summary
+from pallas_kernels.ops.fused_loss.top_k import Tail
 
 LossAndParts = Any  # An array; or with `return_parts`, that and a dict of arrays.
+LogProbsAndEntropy = Any  # An array; or with `return_entropy`, a pair of them.
 
 
 @declares(BF16)
@@ -37,12 +41,13 @@ def linear_cross_entropy(
     label_smoothing: ArrayLike = 0.0,
     where: ArrayLike | None = None,
     reduction: Reduction = "rows",
+    scratch_bytes: int | None = None,
     class_axis: MeshAxis = None,
     policy: PrecisionPolicy | None = None,
     implementation: Implementation | None = "auto",
     config: FusedLossConfig | None = None,
 ) -> jax.Array:
-    """The float32 cross-entropy of `hidden @ kernel + bias`, whose logits are float32 and never stored.
+    """The float32 cross-entropy of `hidden @ kernel + bias`, whose logits are float32 and by default never stored.
 
     float32 inputs get true float32 unless you pass `policy=pk.BF16`.
 
@@ -58,6 +63,7 @@ def linear_cross_entropy(
       label_smoothing: the share of the target that is spread evenly over the classes.
       where: booleans `[...]`. A False token gives 0 and no gradient, whatever it holds.
       reduction: "rows", "sum" or "row_mean" (over unmasked tokens).
+      scratch_bytes: HBM in which to keep logits, at 4 bytes each, so that they need not be projected again.
       class_axis: inside `shard_map`, the mesh axis over which the classes are split.
       policy: None narrows nothing.
       implementation: "auto", "tpu", "interpret" or "xla".
@@ -74,20 +80,22 @@ def linear_cross_entropy(
         num_classes=num_classes,
         where=where,
         reduction=reduction,
+        scratch_bytes=scratch_bytes,
         class_axis=class_axis,
         policy=policy,
         implementation=implementation,
         config=config,
     )
     is_smoothed = not scalars.is_neutral("label_smoothing", label_smoothing)
-    summary = call.summary(None, call.labels, total=is_smoothed)
-    losses = _cross_entropy(summary)
-    if is_smoothed:
-        mean_logit = summary.total * elementary.reciprocal(call.unmasked_classes())
-        against_uniform = summary.log_sum - (mean_logit - summary.top)
+    (selected,) = call.summary([Selection(call.labels, None)], with_total=is_smoothed).selections
+    label = Label(selected, None, call.backend.ulps)
+    losses = label.cross_entropy()
+    if selected.total is not None:
+        mean_logit = selected.total[..., 0] * elementary.reciprocal(call.unmasked_classes())
+        against_uniform = label.log_sum_exp(less=mean_logit)
         losses = _mix(losses, against_uniform, scalars.scheduled("label_smoothing", label_smoothing))
     if not scalars.is_neutral("z_loss", z_loss):
-        losses += scalars.scheduled("z_loss", z_loss) * jnp.square(summary.top + summary.log_sum)
+        losses += scalars.scheduled("z_loss", z_loss) * jnp.square(label.log_sum_exp())
     return call.reduced(losses)
 
 
@@ -113,6 +121,7 @@ def distillation_loss(
     return_parts: bool = False,
     where: ArrayLike | None = None,
     reduction: Reduction = "rows",
+    scratch_bytes: int | None = None,
     class_axis: MeshAxis = None,
     policy: PrecisionPolicy | None = None,
     implementation: Implementation | None = "auto",
@@ -143,6 +152,7 @@ def distillation_loss(
       return_parts: whether to return `(loss, {"soft": ..., "hard": ...})`, each reduced alike. "hard" needs labels.
       where: booleans `[...]`. A False token gives 0 and no gradient, whatever it holds.
       reduction: "rows", "sum" or "row_mean" (over unmasked tokens).
+      scratch_bytes: HBM in which to keep logits, at 4 bytes each, so that they need not be projected again.
       class_axis: inside `shard_map`, the mesh axis over which the classes are split.
       policy: None narrows nothing.
       implementation: "auto", "tpu", "interpret" or "xla".
@@ -160,6 +170,7 @@ def distillation_loss(
         num_classes=num_classes,
         where=where,
         reduction=reduction,
+        scratch_bytes=scratch_bytes,
         class_axis=class_axis,
         policy=policy,
         implementation=implementation,
@@ -168,9 +179,10 @@ def distillation_loss(
     beta = scalars.beta(beta)
     scale = scalars.inverse_temperature(temperature)
     # Kernels only see β ≤ 1/2. A larger one is the same divergence with the roles swapped.
-    roles = {"beta": beta} if beta <= 0.5 else {"beta": 1 - beta, "sides": "pq"}
-    summary = call.summary(scale, call.labels, untempered=labels is not None and scale is not None, **roles)
-    return _combined(call, summary, summary.divergence, scale, scale_by_temperature_squared, hard_weight, return_parts)
+    summary = call.summary(_of_labels(call), scale, beta=min(beta, 1 - beta), student_is_p=beta > 0.5)
+    assert summary.divergence is not None
+    soft = summary.divergence[..., 0]
+    return _combined(call, summary, soft, scale, scale_by_temperature_squared, hard_weight, return_parts)
 
 
 @declares(BF16)
@@ -180,6 +192,8 @@ def topk_distillation_loss(
     teacher_indices: ArrayLike,
     teacher_log_probs: ArrayLike,
     *,
+    tail: Tail = "ignore",
+    beta: float = 0.0,
     temperature: ArrayLike = 1.0,
     scale_by_temperature_squared: bool = False,
     labels: ArrayLike | None = None,
@@ -191,22 +205,27 @@ def topk_distillation_loss(
     return_parts: bool = False,
     where: ArrayLike | None = None,
     reduction: Reduction = "rows",
+    scratch_bytes: int | None = None,
     class_axis: MeshAxis = None,
     policy: PrecisionPolicy | None = None,
     implementation: Implementation | None = "auto",
     config: FusedLossConfig | None = None,
 ) -> LossAndParts:
-    """`distillation_loss` by forward KL, from a teacher stored as its top k classes.
+    """`distillation_loss` from a teacher stored as its top k classes. Most users want `tail="bucket"`.
 
-    float32 inputs get true float32 unless you pass `policy=pk.BF16`. The teacher is renormalised over its k classes,
-    and the student over all.
+    float32 inputs get true float32 unless you pass `policy=pk.BF16`.
 
     Args:
       hidden: the student's, `[..., H]`.
       kernel: `[H, V]`, or an embedding table `[V, H]` if `tied`.
       teacher_indices: `[..., k]` classes, in any order. The probabilities of a repeated class add up.
-      teacher_log_probs: `[..., k]` log-probabilities or logits. An entry of −inf is padding, whatever its index.
-      temperature: divides both models' logits in the soft part only. It may be traced and differentiated.
+      teacher_log_probs: `[..., k]` log-probabilities over all classes at temperature 1, as `linear_top_k` gives. Except
+        for "bucket", logits do too. An entry of −inf is padding, whatever its index.
+      tail: what becomes of the other classes. "bucket" makes them one more class, for both models. "renormalize" drops
+        them from both. "ignore" drops them from the teacher only, so a student that equals it still has a loss.
+      beta: a static number from 0 to 1, as in `pk.jsd`. 1 needs a tail other than "ignore".
+      temperature: divides both models' logits in the soft part only, the bucket's being the log of its mass. It may be
+        traced and differentiated.
       scale_by_temperature_squared: whether the soft part is multiplied by T².
       labels: `[...]` integers, for the student's cross-entropy. −100 masks a token in both parts.
       hard_weight: the cross-entropy's share, from 0 to 1. It may be traced.
@@ -217,6 +236,7 @@ def topk_distillation_loss(
       return_parts: whether to return `(loss, {"soft": ..., "hard": ...})`, each reduced alike. "hard" needs labels.
       where: booleans `[...]`. A False token gives 0 and no gradient, whatever it holds.
       reduction: "rows", "sum" or "row_mean" (over unmasked tokens).
+      scratch_bytes: HBM in which to keep logits, at 4 bytes each, so that they need not be projected again.
       class_axis: inside `shard_map`, the mesh axis over which the classes are split.
       policy: None narrows nothing.
       implementation: "auto", "tpu", "interpret" or "xla".
@@ -233,10 +253,10 @@ def topk_distillation_loss(
         topk_distillation_loss,
         [head],
         labels=labels,
-        picks=k + 1,
         num_classes=num_classes,
         where=where,
         reduction=reduction,
+        scratch_bytes=scratch_bytes,
         class_axis=class_axis,
         policy=policy,
         implementation=implementation,
@@ -247,16 +267,154 @@ def topk_distillation_loss(
     given = arguments.shaped("teacher_indices", arguments.integers("teacher_indices", teacher_indices), teacher.shape)
     indices = call.checked_indices("teacher_indices", given, is_used=teacher != -jnp.inf)
 
-    ulps = call.plan.backend.chip.ulps
-    indices, teacher = top_k.merge_repeats(indices, teacher.astype(jnp.float32), ulps)
-    if call.where is not None:
-        teacher = jnp.where(call.where[..., None], teacher, 0)
-    if call.labels is not None:
-        indices = jnp.concatenate([indices, call.labels], -1)
-    summary = call.summary(scale, indices, untempered=labels is not None and scale is not None)
-    finite, infinite = top_k.forward_kl(summary, teacher, 1 if scale is None else scale, ulps)
-    soft = _not_negative(finite) + infinite
+    beta = scalars.beta(beta)
+    if arguments.one_of("tail", tail, top_k.TAILS) == "ignore" and beta == 1:
+        raise ValueError(
+            "tail: expected 'bucket' or 'renormalize' at beta=1, got 'ignore', whose reverse KL is infinite"
+        )
+
+    ulps = call.backend.ulps
+    teacher = teacher.astype(jnp.float32)
+    if call.where is not None:  # A masked token may hold anything.
+        teacher = jnp.where(call.where[..., None], teacher, -jnp.log(jnp.float32(k)))
+    if tail == "bucket":
+        _require_log_probs(call, teacher)
+    indices, teacher = top_k.merge_repeats(jnp.where(teacher == -jnp.inf, -1, jnp.maximum(indices, 0)), teacher, ulps)
+    scale_of_others = scale if tail == "ignore" else None
+    summary = call.summary([Selection(indices, scale_of_others), *_of_labels(call)])
+    classes = top_k.classes(tail, summary.selections[0], teacher, scale_of_others, ulps)
+    soft = jsd(*classes, beta=beta, temperature=temperature, implementation="xla")
     return _combined(call, summary, soft, scale, scale_by_temperature_squared, hard_weight, return_parts)
+
+
+@declares(BF16)
+def token_log_probs(
+    hidden: ArrayLike,
+    kernel: ArrayLike,
+    tokens: ArrayLike,
+    *,
+    temperature: ArrayLike = 1.0,
+    return_entropy: bool = False,
+    bias: ArrayLike | None = None,
+    tied: bool = False,
+    soft_cap: float | None = None,
+    num_classes: int | None = None,
+    where: ArrayLike | None = None,
+    scratch_bytes: int | None = None,
+    class_axis: MeshAxis = None,
+    policy: PrecisionPolicy | None = None,
+    implementation: Implementation | None = "auto",
+    config: FusedLossConfig | None = None,
+) -> LogProbsAndEntropy:
+    """Each token's log-probability under softmax((`hidden @ kernel + bias`) / temperature), without the logits.
+
+    float32 inputs get true float32 unless you pass `policy=pk.BF16`. A token's results have the same bits alone and in
+    any batch, whether or not they are being differentiated.
+
+    Args:
+      hidden: `[..., H]`.
+      kernel: `[H, V]`, or an embedding table `[V, H]` if `tied`.
+      tokens: `[...]` integers. −100 masks a token. Any other outside the classes raises, or gives NaN if traced.
+      temperature: divides the logits, after any soft cap. It may be traced and differentiated.
+      return_entropy: whether to return `(log_probs, entropy)`. The entropy is that of the same softmax, in nats.
+      bias: `[V]`. An entry of −inf masks its class.
+      tied: whether the kernel is `[V, H]`.
+      soft_cap: logits become cap·tanh(logit/cap).
+      num_classes: the number of real classes, if the kernel is padded beyond them.
+      where: booleans `[...]`. A False token gives 0 and no gradient, whatever it holds.
+      scratch_bytes: HBM in which to keep logits, at 4 bytes each, so that they need not be projected again.
+      class_axis: inside `shard_map`, the mesh axis over which the classes are split.
+      policy: None narrows nothing.
+      implementation: "auto", "tpu", "interpret" or "xla".
+      config: tile sizes; None picks them.
+
+    Returns:
+      The float32 log-probabilities, `[...]`; and the entropy, if it was asked for.
+    """
+    head = checked_head("", hidden, kernel, bias, tied, soft_cap)
+    call = FusedCall(
+        token_log_probs,
+        [head],
+        labels=arguments.integers("tokens", tokens),
+        labels_name="tokens",
+        num_classes=num_classes,
+        where=where,
+        scratch_bytes=scratch_bytes,
+        class_axis=class_axis,
+        policy=policy,
+        implementation=implementation,
+        config=config,
+    )
+    scale = scalars.inverse_temperature(temperature)
+    with_entropy = arguments.flag("return_entropy", return_entropy)
+    (selected,) = call.summary([Selection(call.labels, scale)], is_invariant=True, with_moment=with_entropy).selections
+    label = Label(selected, scale, call.backend.ulps)
+    log_probs = call.reduced(-label.cross_entropy())
+    return (log_probs, call.reduced(label.entropy())) if with_entropy else log_probs
+
+
+@declares(BF16)
+def linear_top_k(
+    hidden: ArrayLike,
+    kernel: ArrayLike,
+    k: int,
+    *,
+    temperature: ArrayLike = 1.0,
+    bias: ArrayLike | None = None,
+    tied: bool = False,
+    soft_cap: float | None = None,
+    num_classes: int | None = None,
+    where: ArrayLike | None = None,
+    class_axis: MeshAxis = None,
+    policy: PrecisionPolicy | None = None,
+    implementation: Implementation | None = "auto",
+    config: FusedLossConfig | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """The k likeliest classes of softmax((`hidden @ kernel + bias`) / temperature), without the logits.
+
+    float32 inputs get true float32 unless you pass `policy=pk.BF16`.
+
+    Args:
+      hidden: `[..., H]`.
+      kernel: `[H, V]`, or an embedding table `[V, H]` if `tied`.
+      k: a static number of classes, at most 1,024.
+      temperature: divides the logits, after any soft cap. It may be traced and differentiated.
+      bias: `[V]`. An entry of −inf masks its class.
+      tied: whether the kernel is `[V, H]`.
+      soft_cap: logits become cap·tanh(logit/cap).
+      num_classes: the number of real classes, if the kernel is padded beyond them.
+      where: booleans `[...]`. A False token gives only padding and no gradient, whatever it holds.
+      class_axis: inside `shard_map`, the mesh axis over which the classes are split.
+      policy: None narrows nothing.
+      implementation: "auto", "tpu", "interpret" or "xla".
+      config: tile sizes; None picks them.
+
+    Returns:
+      The int32 classes, `[..., k]`, likeliest first and among equals lowest first; and their float32 log-probabilities
+      over all classes, which have a gradient. If fewer than k classes are unmasked, the rest is padding: −1 and −inf.
+    """
+    head = checked_head("", hidden, kernel, bias, tied, soft_cap)
+    call = FusedCall(
+        linear_top_k,
+        [head],
+        labels=None,
+        num_classes=num_classes,
+        where=where,
+        scratch_bytes=None,
+        class_axis=class_axis,
+        policy=policy,
+        implementation=implementation,
+        config=config,
+    )
+    k = arguments.integer("k", k, 1, min(call.classes, top_k.MOST_CLASSES))
+    scale = scalars.inverse_temperature(temperature)
+    (best,) = call.summary([Selection(None, scale)], top_k=k).selections
+    is_padding = best.logits == -jnp.inf
+    if call.where is not None:
+        is_padding |= ~call.where[..., None]
+    shifted = jnp.where(is_padding, 0, best.logits - best.others.top)
+    log_probs = (shifted if scale is None else shifted * scale) - log_sum_of_others(best, call.backend.ulps)
+    return jnp.where(is_padding, -1, best.indices), jnp.where(is_padding, -jnp.inf, log_probs)
 
 
 def unused_hard_weight(value: ArrayLike) -> jax.Array:
@@ -264,9 +422,21 @@ def unused_hard_weight(value: ArrayLike) -> jax.Array:
     return arguments.scalar("hard_weight", value, "0, since there are no labels", lambda x: x == 0)
 
 
-def _not_negative(x: jax.Array) -> jax.Array:
-    """Removes a rounding error below 0, and leaves the gradient alone."""
-    return x - lax.stop_gradient(jnp.minimum(x, 0))
+def _require_log_probs(call: FusedCall, teacher: jax.Array) -> None:
+    """Logits have no tail, and would pass in silence for a top k that holds all the mass."""
+    mass = jnp.exp(lax.stop_gradient(teacher)).sum(-1)
+    is_wrong = mass > top_k.MOST_MASS
+    if not isinstance(is_wrong, jax.core.Tracer) and is_wrong.any():
+        raise ValueError(
+            f"teacher_log_probs: expected log-probabilities over all classes with tail='bucket', got a token whose "
+            f"probabilities sum to {mass.max():.3g}. For logits, use tail='renormalize'."
+        )
+    call.spoil(is_wrong)
+
+
+def _of_labels(call: FusedCall) -> list[Selection]:
+    """What the student's cross-entropy needs, if there are labels."""
+    return [] if call.labels is None else [Selection(call.labels, None)]
 
 
 def _mix(a: jax.Array, b: jax.Array, share: jax.Array) -> jax.Array:
@@ -276,11 +446,6 @@ def _mix(a: jax.Array, b: jax.Array, share: jax.Array) -> jax.Array:
         return weight * jnp.where(jnp.isinf(x) & (weight == 0), 0, x)
 
     return weighted(a, 1 - share) + weighted(b, share)
-
-
-def _cross_entropy(summary: Summary) -> jax.Array:
-    log_sum = summary.log_sum if summary.untempered_log_sum is None else summary.untempered_log_sum
-    return _not_negative(log_sum - (summary.picked[..., -1] - summary.top))
 
 
 def _combined(
@@ -299,7 +464,7 @@ def _combined(
     parts = {"soft": soft}
     losses = soft
     if call.labels is not None:
-        parts["hard"] = _cross_entropy(summary)
+        parts["hard"] = Label(summary.selections[-1], None, call.backend.ulps).cross_entropy()
         losses = _mix(soft, parts["hard"], scalars.scheduled("hard_weight", hard_weight))
     elif not scalars.is_neutral("hard_weight", hard_weight):
         losses *= 1 + lax.stop_gradient(unused_hard_weight(hard_weight))

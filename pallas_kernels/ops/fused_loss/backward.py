@@ -27,7 +27,9 @@ class Weights(NamedTuple):
         selections = [None if x is None else selection.Weights.of(own, seen.others.top, x) for own, seen, x in each]
         if found.divergence is None or cotangent.divergence is None:
             return cls(selections, None)
-        return cls(selections, divergence_gradient.Row.of(found.divergence, given.scale, cotangent.divergence, plan.beta))
+        return cls(
+            selections, divergence_gradient.Row.of(found.divergence, given.scale, cotangent.divergence, plan.beta)
+        )
 
 
 class Wanted(NamedTuple):

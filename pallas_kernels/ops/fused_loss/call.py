@@ -1,4 +1,4 @@
-"""What the three fused losses share: checking a call, running it, and reducing its result."""
+"""What the fused ops share: checking a call, running it, and reducing its result."""
 
 import dataclasses
 import functools
@@ -21,8 +21,7 @@ from pallas_kernels.ops.common.reductions import IGNORED_LABEL, REDUCTIONS, Redu
 from pallas_kernels.ops.fused_loss import vjp
 from pallas_kernels.ops.fused_loss.config import FusedLossConfig
 from pallas_kernels.ops.fused_loss.implementations import IMPLEMENTATIONS
-from pallas_kernels.ops.fused_loss.plan import Head, HeadOptions, Plan
-from pallas_kernels.ops.fused_loss.vjp import Summary
+from pallas_kernels.ops.fused_loss.plan import Head, HeadOptions, Operands, Plan, Selection, Summary, problem_of
 from pallas_kernels.pallas import tiling
 
 
@@ -58,13 +57,14 @@ def checked_head(
 
 
 class FusedCall:
-    """A checked call. `picks` is how many logits of each token will be asked for.
+    """A checked call.
 
     Attributes:
       shape: of the tokens.
       classes: the real classes, over all devices.
       where: which tokens count, with the ignored labels left out; None if all do.
       labels: int32 [..., 1], or None.
+      backend: what it is built for.
     """
 
     def __init__(
@@ -73,10 +73,11 @@ class FusedCall:
         heads: Sequence[CheckedHead],
         *,
         labels: ArrayLike | None,
-        picks: int = 1,
+        labels_name: str = "labels",
         num_classes: int | None,
         where: ArrayLike | None,
-        reduction: Reduction,
+        reduction: Reduction = "rows",
+        scratch_bytes: int | None,
         class_axis: MeshAxis,
         policy: PrecisionPolicy | None,
         implementation: Implementation | None,
@@ -99,34 +100,30 @@ class FusedCall:
         self._is_spoiled: Any = None  # Where a traced index is out of range.
         self.labels = None
         if labels is not None:
-            labels = arguments.shaped("labels", arguments.integers("labels", labels), self.shape)
+            labels = arguments.shaped(labels_name, arguments.integers(labels_name, labels), self.shape)
             has_label = is_labelled(labels)
             self.labels = self.checked_indices(
-                "labels", labels[..., None], has_label[..., None], f" or {IGNORED_LABEL}"
+                labels_name, labels[..., None], has_label[..., None], f" or {IGNORED_LABEL}"
             )
             self.where = has_label if self.where is None else has_label & self.where
 
-        dtypes = (x.dtype for head in self._heads for x in (head.hidden, head.kernel))
-        policy = resolve_policy(op, policy, *dtypes)
-        chosen = backend.resolve(implementation)
-        kernels = IMPLEMENTATIONS[chosen.implementation]
-        config = arguments.config(config, FusedLossConfig)
-        tokens = max(math.prod(self.shape), 1)
-
-        def tiles(trained_heads: int) -> FusedLossConfig:
-            unfitted = config or kernels.default_config(tokens, self._heads, picks, trained_heads, chosen.chip)
-            return unfitted.fitted(tokens, own_classes)
-
-        options = tuple(head.options for head in heads)
-        self.plan = Plan(policy, chosen, kernels, tiles(1), tiles(2), options, own_classes, class_axis)
+        self.backend = backend.resolve(implementation)
+        self._policy = resolve_policy(
+            op, policy, *(x.dtype for head in self._heads for x in (head.hidden, head.kernel))
+        )
+        self._config = arguments.config(config, FusedLossConfig)
+        self._scratch_bytes = 0 if scratch_bytes is None else arguments.integer("scratch_bytes", scratch_bytes, 0)
+        self._options = tuple(head.options for head in heads)
+        self._own_classes = own_classes
+        self._class_axis = class_axis
 
     def unmasked_classes(self) -> jax.Array:
         """How many of the student's classes have a bias above −inf."""
         bias = self._heads[0].bias
         if bias is None:
             return jnp.float32(self.classes)
-        count = jnp.sum(bias[: self.plan.classes] > -jnp.inf, dtype=jnp.float32)
-        return count if self.plan.class_axis is None else lax.psum(count, self.plan.class_axis)
+        count = jnp.sum(bias[: self._own_classes] > -jnp.inf, dtype=jnp.float32)
+        return count if self._class_axis is None else lax.psum(count, self._class_axis)
 
     def checked_indices(
         self, name: str, indices: HostOrDeviceArray, is_used: HostOrDeviceArray, also_allowed: str = ""
@@ -138,15 +135,40 @@ class FusedCall:
         if isinstance(indices, np.ndarray) and not isinstance(is_wrong, jax.core.Tracer) and is_wrong.any():
             first = indices[np.asarray(is_wrong)][0]
             raise ValueError(f"{name}: expected 0 to {self.classes - 1}{also_allowed}, got {first}")
-        self._is_spoiled = is_wrong.any(-1) if self._is_spoiled is None else self._is_spoiled | is_wrong.any(-1)
-        return jnp.where(counts, wide.astype(np.int32), -1)
+        self.spoil(is_wrong.any(-1))
+        return jnp.where(is_used & ~is_wrong, wide.astype(np.int32), -1)
 
-    def summary(self, scale: jax.Array | None, indices: jax.Array | None, **plan_fields: Any) -> Summary:
-        """Runs the kernels. `scale` is 1/T. Each field has the tokens' shape, and `picked` that of `indices`."""
-        if self.plan.class_axis is not None and indices is not None:
-            indices -= lax.axis_index(self.plan.class_axis) * self.plan.classes
-            indices = jnp.where(indices < self.plan.classes, indices, -1)
-        return _summary(dataclasses.replace(self.plan, **plan_fields), self._heads, scale, indices, self.where)
+    def spoil(self, is_wrong: HostOrDeviceArray) -> None:
+        """Makes these tokens' results and gradients NaN."""
+        self._is_spoiled = is_wrong if self._is_spoiled is None else self._is_spoiled | is_wrong
+
+    def summary(
+        self,
+        selections: Sequence[Selection],
+        inverse_temperature: jax.Array | None = None,
+        is_invariant: bool = False,
+        **plan_fields: Any,
+    ) -> Summary:
+        """Runs the kernels. The temperature is the divergence's. Each result is [..., k], where a column has k = 1."""
+        lists = tuple(plan_fields["top_k"] if x.indices is None else x.indices.shape[-1] for x in selections)
+        problem = problem_of(self._heads, self._own_classes, lists, self._policy, self.backend.chip)._replace(
+            is_jsd=bool(plan_fields.get("beta")),
+            soft_caps=sum(x.soft_cap is not None for x in self._options),
+            saves_logits=self._scratch_bytes > 0,
+            is_invariant=is_invariant,
+        )
+        plan = Plan(
+            policy=self._policy,
+            backend=self.backend,
+            kernels=IMPLEMENTATIONS[self.backend.implementation],
+            problem=problem,
+            given_config=self._config,
+            heads=self._options,
+            class_axis=self._class_axis,
+            scratch_bytes=self._scratch_bytes,
+            **plan_fields,
+        )
+        return _summary(plan, Operands(self._heads, self.where, tuple(selections), inverse_temperature))
 
     def reduced(self, losses: jax.Array) -> jax.Array:
         if self._is_spoiled is not None:  # As a factor, the NaN reaches the token's gradients too.
@@ -161,9 +183,7 @@ def _real_classes(num_classes: int | None, widths: list[int]) -> int:
                 f"num_classes: expected the number of real classes, since the kernels have {widths}; got None"
             )
         return widths[0]
-    if not (isinstance(num_classes, int | np.integer) and 1 <= num_classes <= min(widths)):
-        raise ValueError(f"num_classes: expected a static integer from 1 to {min(widths)}, got {num_classes!r}")
-    return int(num_classes)
+    return arguments.integer("num_classes", num_classes, 1, min(widths))
 
 
 def _shard_width(widths: list[int]) -> int:
@@ -184,10 +204,9 @@ def _with_padding_masked(heads: Sequence[Head], width: int, classes: int, class_
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _summary(
-    plan: Plan, heads: tuple[Head, ...], scale: jax.Array | None, indices: jax.Array | None, where: jax.Array | None
-) -> Summary:
-    shape = heads[0].hidden.shape[:-1]
+def _summary(plan: Plan, operands: Operands) -> Summary:
+    """`vjp.summarise`, for tokens of any shape."""
+    shape = operands.heads[0].hidden.shape[:-1]
     tokens = math.prod(shape)
 
     def as_matrix(x: jax.Array) -> jax.Array:
@@ -195,13 +214,12 @@ def _summary(
         return x.reshape(tokens, x.shape[-1]) if tokens else jnp.zeros_like(x, shape=(1, x.shape[-1]))
 
     def for_kernels(head: Head) -> Head:
-        # A masked token is blanked, since what it holds would reach the weights' gradient as 0·NaN.
-        hidden = head.hidden if where is None else jnp.where(where[..., None], head.hidden, 0)
         bias = None if head.bias is None else head.bias.astype(jnp.float32)[None]
-        return Head(tiling.loadable(as_matrix(hidden)), plan.kernels.load_weights(head.kernel), bias)
+        return Head(tiling.loadable(as_matrix(head.hidden)), plan.kernels.load_weights(head.kernel), bias)
 
-    summary = vjp.summarise(plan, tuple(map(for_kernels, heads)), scale, jax.tree.map(as_matrix, indices))
-    summary = summary._replace(top=lax.stop_gradient(summary.top))
-    summary = jax.tree.map(lambda x: x[:tokens].reshape(*shape, x.shape[1]), summary)
-    columns = jax.tree.map(lambda x: x[..., 0], summary._replace(picked=None))
-    return columns._replace(picked=summary.picked)
+    flat = operands._replace(
+        heads=tuple(map(for_kernels, operands.heads)),
+        where=None if operands.where is None else as_matrix(operands.where[..., None])[:, 0],
+        selections=tuple(x._replace(indices=jax.tree.map(as_matrix, x.indices)) for x in operands.selections),
+    )
+    return jax.tree.map(lambda x: x[:tokens].reshape(*shape, x.shape[1]), vjp.summarise(plan, flat))

@@ -49,9 +49,9 @@ class Problem(NamedTuple):
 
     Attributes:
       classes: the real ones on this device.
-      trained: how many of the heads, from the student on, may be asked for gradients.
       lists: the length of each of a token's lists of classes.
-      vector_ops: roughly the operations on each logit, in the costlier pass.
+      trained: how many of the heads, from the student on, may be asked for gradients.
+      soft_caps: how many heads have one.
       saves_logits: whether some logits may be kept in HBM.
       is_invariant: whether a token's bits must not depend on the others. Its tile is then the same in any batch.
     """
@@ -59,13 +59,22 @@ class Problem(NamedTuple):
     tokens: int
     classes: int
     heads: tuple[HeadShape, ...]
-    trained: int
     lists: tuple[int, ...]
-    vector_ops: int
-    saves_logits: bool
-    is_invariant: bool
     policy: PrecisionPolicy
     chip: Chip
+    trained: int = 1
+    is_jsd: bool = False
+    soft_caps: int = 0
+    saves_logits: bool = False
+    is_invariant: bool = False
+
+    @property
+    def vector_ops(self) -> int:
+        """Roughly the operations on each logit, in the costlier pass."""
+        of_lists = sum(14 if k == 1 else 24 for k in self.lists)
+        of_divergence = 0 if len(self.heads) == 1 else 75 if self.is_jsd else 42
+        has_rough_tanh = self.chip.ulps.tanh > self.chip.ulps.exp  # It is then replaced.
+        return of_lists + of_divergence + self.soft_caps * (40 if has_rough_tanh else 10)
 
 
 def one_tile(tokens: int, classes: int) -> FusedLossConfig:

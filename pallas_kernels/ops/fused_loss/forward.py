@@ -184,7 +184,13 @@ def _jsd_by_chunks(plan: Plan, batch: Batch, given: Given) -> Found:
     while height % (2 * ROW_MULTIPLE) == 0 and height * token_bytes > plan.kernels.spare_bytes:
         height //= 2
     config = one_tile(height, plan.config.classes)
-    of_chunk = dataclasses.replace(plan, given_config=config, problem=plan.problem._replace(tokens=height), scratch_bytes=plan.kernels.spare_bytes, saves_logits=False)
+    of_chunk = dataclasses.replace(
+        plan,
+        given_config=config,
+        problem=plan.problem._replace(tokens=height),
+        scratch_bytes=plan.kernels.spare_bytes,
+        saves_logits=False,
+    )
 
     def one_chunk(chunk: tuple[jax.Array, list[jax.Array], Given]) -> Found:
         first, hiddens, given = chunk

@@ -29,3 +29,13 @@ def topk_distillation_loss(
     log_p = log_softmax(teacher_log_probs / temperature)
     log_q = np.take_along_axis(log_softmax(hidden @ kernel / temperature), teacher_indices, 1)
     return (np.exp(log_p) * (log_p - log_q)).sum(1)
+
+
+def token_log_probs(hidden: np.ndarray, kernel: np.ndarray, tokens: np.ndarray, temperature: float) -> np.ndarray:
+    return -linear_cross_entropy(hidden / temperature, kernel, tokens)
+
+
+def linear_top_k(hidden: np.ndarray, kernel: np.ndarray, k: int, temperature: float) -> tuple[np.ndarray, np.ndarray]:
+    log_p = log_softmax(hidden @ kernel / temperature)
+    indices = np.argsort(-log_p, kind="stable")[:, :k]
+    return indices, np.take_along_axis(log_p, indices, 1)

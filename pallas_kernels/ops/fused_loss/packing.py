@@ -36,7 +36,11 @@ class Packing:
             x = x[: self._tokens]
             if self._where is not None:
                 x = jnp.where(jnp.arange(self._tokens, dtype=jnp.int32)[:, None] < self._unmasked, x, blank)
-            return x if self._rows == self._tokens else jnp.pad(x, ((0, self._rows - len(x)), (0, 0)), constant_values=blank)
+            return (
+                x
+                if self._rows == self._tokens
+                else jnp.pad(x, ((0, self._rows - len(x)), (0, 0)), constant_values=blank)
+            )
 
         return jax.tree.map(refilled, packed)
 

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import jax
@@ -10,13 +11,15 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels.core.backend import Backend
+from pallas_kernels.core.chips import Chip
 from pallas_kernels.core.precision import PrecisionPolicy
 from pallas_kernels.core.types import MeshAxis
 from pallas_kernels.numerics import mxu
 from pallas_kernels.numerics.pair import Logits, Method
 from pallas_kernels.numerics.softmax import Softmax
-from pallas_kernels.ops.fused_loss.config import FusedLossConfig, Problem
+from pallas_kernels.ops.fused_loss.config import FusedLossConfig, HeadShape, Problem
 from pallas_kernels.ops.fused_loss.lists import ListOps
+from pallas_kernels.pallas import tiling
 
 if TYPE_CHECKING:
     from pallas_kernels.ops.fused_loss.walk import Walked
@@ -50,6 +53,19 @@ class HeadOptions(NamedTuple):
     def kernel_order(self, classes: T, size: T) -> tuple[T, T]:
         """Something for each of the kernel's two axes, in their order."""
         return (classes, size) if self.tied else (size, classes)
+
+
+def problem_of(
+    heads: Sequence[Head], classes: int, lists: tuple[int, ...], policy: PrecisionPolicy, chip: Chip
+) -> Problem:
+    """For these arrays, or their shapes and dtypes."""
+
+    def shape(head: Head) -> HeadShape:
+        hidden_itemsize = 2 if policy.dot == "bf16" else tiling.loaded_itemsize(head.hidden)  # It is cast beforehand.
+        return HeadShape(head.hidden.shape[-1], hidden_itemsize, tiling.loaded_itemsize(head.kernel))
+
+    tokens = max(math.prod(heads[0].hidden.shape[:-1]), 1)
+    return Problem(tokens, classes, tuple(map(shape, heads)), lists, policy, chip)
 
 
 class Selection(NamedTuple):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.ops.common import references
 from pallas_kernels.ops.common.reductions import reduce_rows
-from pallas_kernels.ops.divergence.reference import divergence
+from pallas_kernels.ops.divergence.reference import divergence, log_softmax
 
 
 def _logits(hidden: jax.Array, kernel: Any, prefix: str, options: dict[str, Any]) -> jax.Array:
@@ -49,9 +49,39 @@ def linear_cross_entropy(hidden: Any, kernel: Any, labels: Any, **options: Any) 
     return _by_tokens(formula, (hidden,), kernel.size // hidden.shape[-1], options | {"labels": labels})
 
 
-def _combined(student: jax.Array, teacher: jax.Array, labels: jax.Array, options: dict[str, Any]) -> Any:
+Pair = tuple[jax.Array, jax.Array]  # The student's logits and the teacher's.
+
+
+def _as_they_are(student: jax.Array, teacher: jax.Array) -> Pair:
+    return student, teacher
+
+
+def _only_listed(student: jax.Array, teacher: jax.Array) -> Pair:
+    return jnp.where(teacher > -jnp.inf, student, -jnp.inf), teacher
+
+
+def _with_a_bucket(student: jax.Array, teacher: jax.Array) -> Pair:
+    """The teacher must leave some mass for it."""
+    log_q = references.log_softmax(student)
+    students_tail = jnp.where(teacher > -jnp.inf, 0, jnp.exp(log_q)).sum(1, keepdims=True)
+    teachers_tail = 1 - jnp.exp(teacher).sum(1, keepdims=True)
+    sides = zip(_only_listed(log_q, teacher), (students_tail, teachers_tail), strict=True)
+    student, teacher = (jnp.concatenate([x, references.log(tail)], 1) for x, tail in sides)
+    return student, teacher
+
+
+_TAILS = {"ignore": _as_they_are, "renormalize": _only_listed, "bucket": _with_a_bucket}
+
+
+def _combined(
+    student: jax.Array,
+    teacher: jax.Array,
+    labels: jax.Array,
+    options: dict[str, Any],
+    compared: Callable[[jax.Array, jax.Array], Pair] = _as_they_are,
+) -> Any:
     temperature, weight = options.get("temperature", 1.0), options.get("hard_weight", 0)
-    parts = {"soft": divergence(student, teacher, options.get("beta", 0), temperature)}
+    parts = {"soft": divergence(*compared(student, teacher), options.get("beta", 0), temperature)}
     if options.get("scale_by_temperature_squared"):
         parts["soft"] *= temperature**2
     loss = parts["soft"]
@@ -80,6 +110,7 @@ def topk_distillation_loss(
     hidden: Any, kernel: Any, teacher_indices: Any, teacher_log_probs: Any, **options: Any
 ) -> Any:
     def formula(labels: jax.Array, hidden: jax.Array, indices: jax.Array, log_probs: jax.Array) -> Any:
+        log_probs = jnp.where(labels < 0, -10, log_probs)  # A blanked token needs a tail too.
         z = _logits(hidden, kernel, "", options)
         same = (indices[:, :, None] == indices[:, None]) & (log_probs[:, None] > -jnp.inf)
         is_first = (log_probs > -jnp.inf) & ~jnp.any(same & jnp.tri(indices.shape[1], k=-1, dtype=bool), 2)
@@ -88,6 +119,31 @@ def topk_distillation_loss(
         place = jnp.arange(len(z))[:, None], jnp.where(is_first, indices, z.shape[1])
         teacher = jnp.zeros_like(z).at[place].add(merged, mode="drop")
         listed = jnp.zeros(z.shape, bool).at[place].set(True, mode="drop")
-        return _combined(z, jnp.where(listed, teacher, -jnp.inf), labels, options)
+        teacher = jnp.where(listed, teacher, -jnp.inf)
+        return _combined(z, teacher, labels, options, _TAILS[options.get("tail", "ignore")])
 
     return _by_tokens(formula, (hidden, teacher_indices, teacher_log_probs), kernel.size // hidden.shape[-1], options)
+
+
+def token_log_probs(hidden: Any, kernel: Any, tokens: Any, **options: Any) -> Any:
+    def formula(labels: jax.Array, hidden: jax.Array) -> Any:
+        log_p = log_softmax(_logits(hidden, kernel, "", options), options.get("temperature", 1.0))
+        chosen = jnp.take_along_axis(log_p, jnp.maximum(labels, 0), 1)[:, 0]
+        entropy = -(jnp.exp(log_p) * jnp.where(log_p == -jnp.inf, 0, log_p)).sum(1)
+        return (chosen, entropy) if options.get("return_entropy") else chosen
+
+    return _by_tokens(formula, (hidden,), kernel.size // hidden.shape[-1], options | {"labels": tokens})
+
+
+def linear_top_k(hidden: Any, kernel: Any, k: int, **options: Any) -> tuple[jax.Array, jax.Array]:
+    def formula(hidden: jax.Array) -> tuple[jax.Array, jax.Array]:
+        z = _logits(hidden, kernel, "", options)
+        _, indices = jax.lax.top_k(jax.lax.stop_gradient(z), k)
+        return indices, jnp.take_along_axis(log_softmax(z, options.get("temperature", 1.0)), indices, 1)
+
+    where = jnp.ones((), bool) if options.get("where") is None else options["where"][..., None]
+    rows = jnp.where(where, hidden, 0).reshape(-1, hidden.shape[-1])
+    found = references.by_rows(formula, (rows,), kernel.size // hidden.shape[-1])
+    indices, log_probs = (x.reshape(*hidden.shape[:-1], k) for x in found)
+    is_real = where & (log_probs != -jnp.inf)
+    return jnp.where(is_real, indices, -1), jnp.where(is_real, log_probs, -jnp.inf)

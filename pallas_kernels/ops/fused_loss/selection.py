@@ -6,7 +6,6 @@ sums of small terms and never the difference of two large ones.
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 

@@ -24,7 +24,9 @@ def _logits_and_tangents(plan: Plan, options: HeadOptions, head: Head, tangent: 
         return None if x is None else lax.slice_in_dim(x, 0, plan.classes, axis=axis)
 
     def product(hidden: jax.Array, kernel: jax.Array) -> jax.Array:
-        return projection.product(plan, options, hidden, lax.slice_in_dim(kernel, 0, plan.classes, axis=options.class_dimension))
+        return projection.product(
+            plan, options, hidden, lax.slice_in_dim(kernel, 0, plan.classes, axis=options.class_dimension)
+        )
 
     z = projection.logits(plan, options, product(head.hidden, head.kernel), real(head.bias, 1), None)
     moved = product(tangent.hidden, head.kernel) + product(head.hidden, tangent.kernel)
@@ -35,7 +37,9 @@ def _logits_and_tangents(plan: Plan, options: HeadOptions, head: Head, tangent: 
 def _of_chunk(
     plan: Plan, heads: Sequence[Head], tangents: Sequence[Head], scale_tangents: PyTree, given: Given, found: Found
 ) -> Summary:
-    logits, moved = zip(*(_logits_and_tangents(plan, *x) for x in zip(plan.heads, heads, tangents, strict=True)), strict=True)
+    logits, moved = zip(
+        *(_logits_and_tangents(plan, *x) for x in zip(plan.heads, heads, tangents, strict=True)), strict=True
+    )
     tile = Tile(logits, jnp.int32(0), jnp.int32(0), jnp.int32(plan.classes))
     scales = [*(x.scale for x in given.selections), given.scale]
     wanted = Wanted([True] * len(heads), [x is not None for x in scale_tangents])
@@ -43,7 +47,9 @@ def _of_chunk(
     def inner_product(cotangent: Summary) -> jax.Array:
         """Of the gradients for this cotangent and the tangents, token by token."""
         own = backward.tile_gradients(plan, tile, Weights.of(plan, given, found, cotangent), wanted)
-        terms = [LAST_AXIS.sum(masked_product(dz, x)) for dz, x in zip(own.logits, moved, strict=True) if dz is not None]
+        terms = [
+            LAST_AXIS.sum(masked_product(dz, x)) for dz, x in zip(own.logits, moved, strict=True) if dz is not None
+        ]
         for total, scale, x in zip(own.scale_totals, scales, scale_tangents, strict=True):
             if total is not None and scale is not None:
                 terms.append(softmax.scale_gradient(total, scale) * x)
@@ -57,13 +63,19 @@ def _of_chunk(
     leaves, structure = jax.tree.flatten(columns)
 
     def with_logits(summary: Summary, logits: Sequence[jax.Array]) -> Summary:
-        return summary._replace(selections=tuple(x._replace(logits=y) for x, y in zip(summary.selections, logits, strict=True)))
+        return summary._replace(
+            selections=tuple(x._replace(logits=y) for x, y in zip(summary.selections, logits, strict=True))
+        )
 
     def of_column(chosen: int) -> jax.Array:
         one_hot = structure.unflatten(jnp.full_like(x, i == chosen) for i, x in enumerate(leaves))
         return inner_product(with_logits(one_hot, [jnp.zeros_like(x.logits) for x in found.selections]))
 
-    listed = [lists.take(lists.XLA, moved[0], tile.columns(x.indices)).values for x in given.selections if x.indices is not None]
+    listed = [
+        lists.take(lists.XLA, moved[0], tile.columns(x.indices)).values
+        for x in given.selections
+        if x.indices is not None
+    ]
     return with_logits(structure.unflatten(map(of_column, range(len(leaves)))), listed)
 
 
@@ -79,6 +91,11 @@ def run(
         own_tangents = [head._replace(hidden=x) for head, x in zip(tangents, hidden_tangents, strict=True)]
         return _of_chunk(plan, own_heads, own_tangents, scale_tangents, given, found)
 
-    per_token = [x.hidden for x in heads], [x.hidden for x in tangents], given, Found(found.selections, found.divergence)
+    per_token = (
+        [x.hidden for x in heads],
+        [x.hidden for x in tangents],
+        given,
+        Found(found.selections, found.divergence),
+    )
     chunks = jax.tree.map(lambda x: x.reshape(-1, ROW_MULTIPLE, x.shape[1]), per_token)
     return jax.tree.map(lambda x: x.reshape(-1, x.shape[2]), lax.map(one_chunk, chunks))

@@ -1,7 +1,8 @@
 """The arithmetic on a teacher that is stored as its top k classes. It is small, and left to XLA."""
 
 import functools
-from typing import NamedTuple
+import math
+from typing import Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,15 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.core.chips import Ulps
 from pallas_kernels.numerics import elementary
-from pallas_kernels.ops.fused_loss.vjp import Summary
+from pallas_kernels.ops.fused_loss import labels
+from pallas_kernels.ops.fused_loss.plan import Selected
+
+Tail = Literal["ignore", "bucket", "renormalize"]
+TAILS: tuple[Tail, ...] = get_args(Tail)
+MOST_CLASSES = 1024  # That `linear_top_k` ranks. Its work on each new class grows with this.
+MOST_MASS = 1.05  # What rounding log-probabilities to bfloat16 can make of a sum of 1.
+
+_LEAST_TAIL = 1e-5  # 1 − Σp says nothing below this, since the p are rounded.
 
 
 class _Run(NamedTuple):
@@ -38,19 +47,41 @@ def merge_repeats(
     top = lax.stop_gradient(log_probs)
     runs = lax.associative_scan(combine, _Run(indices, top, jnp.exp(log_probs - top)), axis=indices.ndim - 1)
     is_last = jnp.diff(indices, append=-1) != 0
-    return indices, jnp.where(is_last & (indices >= 0), runs.top + elementary.log(runs.mass, ulps), -jnp.inf)
+    is_kept = is_last & (indices >= 0)
+    return jnp.where(is_kept, indices, -1), jnp.where(is_kept, runs.top + elementary.log(runs.mass, ulps), -jnp.inf)
 
 
-def forward_kl(
-    student: Summary, teacher: Float[Array, "*tokens k"], scale: jax.Array | float, ulps: Ulps
-) -> tuple[jax.Array, jax.Array]:
-    """KL(teacher ‖ student) at temperature 1/`scale`, as a finite part and a part that is 0 or +inf."""
+class Classes(NamedTuple):
+    """Both models' logits over the k classes and, unless it is left out, one more for all the others."""
+
+    student: Float[Array, "*tokens classes"]
+    teacher: Float[Array, "*tokens classes"]
+
+
+def classes(
+    tail: Tail, student: Selected, teacher: Float[Array, "*tokens k"], inverse_temperature: jax.Array | None, ulps: Ulps
+) -> Classes:
+    """What the divergence is taken over. The student's other classes were summed at this temperature."""
     is_listed = teacher != -jnp.inf
-    log_p = jnp.where(is_listed, teacher - lax.stop_gradient(teacher.max(-1, keepdims=True)), 0) * scale
-    p = jnp.where(is_listed, jnp.exp(log_p), 0)  # Neither p nor q is normalised yet.
-    total = p.sum(-1)
-    picked = student.picked[..., : p.shape[-1]]
-    log_q = jnp.where((p > 0) & (picked > -jnp.inf), picked - student.top[..., None], 0) * scale
-    log_normalisers = elementary.log(total, ulps) - student.log_sum
-    infinite = jnp.where(jnp.any((p > 0) & (picked == -jnp.inf), -1), jnp.float32(jnp.inf), 0)
-    return (p * (log_p - log_q)).sum(-1) * elementary.reciprocal(total) - log_normalisers, infinite
+    listed = jnp.where(is_listed, student.logits, -jnp.inf)
+    if tail == "renormalize":
+        return Classes(listed, teacher)
+
+    has_others = student.others.sum > 0
+    log_sum = labels.log_sum_of_others(student, ulps)
+    if inverse_temperature is not None:  # The logit that has this mass once it is divided by T.
+        log_sum *= elementary.reciprocal(inverse_temperature)
+    others = jnp.where(has_others, student.others.top + log_sum, -jnp.inf)
+    logits = jnp.concatenate([listed, others], -1)
+    teachers_others = jnp.full_like(others, -jnp.inf) if tail == "ignore" else _tail(teacher, logits, ulps)
+    return Classes(logits, jnp.concatenate([teacher, teachers_others], -1))
+
+
+def _tail(log_probs: jax.Array, student_logits: jax.Array, ulps: Ulps) -> jax.Array:
+    """log(1 − Σp). A tail that is too small to tell is taken to be the student's, up to that size."""
+    mass = 1 - jnp.exp(log_probs).sum(-1, keepdims=True)
+    is_known = mass > _LEAST_TAIL
+    students = lax.stop_gradient(jax.nn.log_softmax(student_logits)[..., -1:])
+    return jnp.where(
+        is_known, elementary.log(jnp.where(is_known, mass, 1), ulps), jnp.minimum(students, math.log(_LEAST_TAIL))
+    )

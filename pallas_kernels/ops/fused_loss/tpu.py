@@ -72,6 +72,7 @@ def _slabs(plan: Plan, start: int, stop: int, fewest_steps: int) -> Slab:
     unit = _unit(plan, width)
     units = pl.cdiv(stop - start, unit)
     count = pl.cdiv(units, max(plan.config.backward_classes // unit, 1))
+    count = max(min(count, units * unit // (max(fewest_steps, 1) * width * _cores(plan))), 1)  # No step should idle.
     edges = np.minimum(start + np.arange(count + 1, dtype=np.int32) * units // count * unit, stop)
     steps = np.maximum(-(-np.diff(edges) // (width * _cores(plan))), fewest_steps)
     return Slab(edges[:-1], edges[1:], steps)
@@ -88,7 +89,8 @@ def _backward(
     launch = Launch(
         tokens=config.backward_tokens,
         width=config.compute_classes,
-        most_steps=tiling.round_up(int(np.max(slabs.steps)) * step_classes, _unit(plan, config.compute_classes)) // step_classes,
+        most_steps=tiling.round_up(int(np.max(slabs.steps)) * step_classes, _unit(plan, config.compute_classes))
+        // step_classes,
         is_ragged=bool(np.any(slabs.steps * step_classes != slabs.stop - slabs.start)),
         loads=is_saved,
         pieces=pieces,

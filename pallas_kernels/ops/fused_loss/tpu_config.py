@@ -77,7 +77,9 @@ def _padded_size(head: HeadShape) -> int:
 
 def _token_bytes(work: Pass) -> int:
     """Of one token's hidden states and their gradient."""
-    return sum(_padded_size(x) * x.hidden_itemsize for x in work.projected) + sum(4 * _padded_size(x) for x in work.pulled)
+    return sum(_padded_size(x) * x.hidden_itemsize for x in work.projected) + sum(
+        4 * _padded_size(x) for x in work.pulled
+    )
 
 
 def _class_bytes(work: Pass) -> int:
@@ -162,7 +164,9 @@ def _seconds(problem: Problem, work: Pass, tiles: Tiles, launches: int) -> float
     compute = max(mxu, vector) if tiles.turns == 1 else mxu + vector
 
     stretches = 1 if tiles.turns == 1 else 1 + tiles.turns * len((*work.projected, *work.pulled))
-    overhead = steps * (rates.step_cycles + tiles.tokens // tiles.height * stretches * rates.stretch_cycles) / rates.hertz
+    overhead = (
+        steps * (rates.step_cycles + tiles.tokens // tiles.height * stretches * rates.stretch_cycles) / rates.hertz
+    )
 
     weight_bytes = tiles.width * _class_bytes(work)
     streamed = (steps * weight_bytes + logits * work.logit_bytes) / chip.sustained_bytes_per_second
@@ -264,6 +268,10 @@ def kernel_gradient_tiles(problem: Problem, head: HeadShape, classes: int, heigh
 
     sizes = {min(size, _padded_size(head)) for size in _WIDTHS}
     blocks = {tiling.even_tile(problem.tokens, max(tokens, height), height) for tokens in (height, 512, 1024, 2048)}
-    parts = [part for part in range(LANES, classes + 1, LANES) if classes % part == 0 and (part % 256 == 0 or part == classes)]
+    parts = [
+        part
+        for part in range(LANES, classes + 1, LANES)
+        if classes % part == 0 and (part % 256 == 0 or part == classes)
+    ]
     choices = itertools.starmap(KernelGradientTiles, itertools.product(sorted(sizes), [classes], sorted(blocks), parts))
     return min(filter(fits, choices), key=seconds, default=KernelGradientTiles(LANES, classes, height, LANES))

@@ -145,7 +145,9 @@ class _Kernel:
             hidden_sums=[shape(x.hidden, self.cores, rows, head.hidden.shape[1]) for x, head in each],
             dz=[shape(x.kernel, rows, classes, dtype=projection.operand_dtype(self.plan)) for x in self.wanted],
             bias_sums=[shape(x.bias, self.blocks, 1, classes) for x in self.wanted],
-            parts=shape(has_parts, rows // self.tiles.height, slots, columns.height(self.parts_like), self.tiles.height),
+            parts=shape(
+                has_parts, rows // self.tiles.height, slots, columns.height(self.parts_like), self.tiles.height
+            ),
             states=jax.tree.map(lambda x: shape(x, self.cores, rows, x.width, dtype=x.dtype), self.job.start),
             saved=tuple(shape(x, self.batch.tokens, classes) for x in self.wanted) if self.launch.saves else (),
         )
@@ -159,7 +161,9 @@ class _Kernel:
         for_tokens = None if self.tiles.token_buffers == 2 else pl.Buffered(1)
         for_weights = None if self.tiles.weight_buffers == 2 else pl.Buffered(1)
 
-        def spec(shape: tuple[int | None, ...], index: Callable[..., tuple[Index, ...]], mode: Any = None) -> pl.BlockSpec:
+        def spec(
+            shape: tuple[int | None, ...], index: Callable[..., tuple[Index, ...]], mode: Any = None
+        ) -> pl.BlockSpec:
             return pl.BlockSpec(shape, lambda *step: tuple(map(jnp.int32, index(*step))), pipeline_mode=mode)
 
         def by_tokens(x: jax.Array, mode: Any = None) -> pl.BlockSpec:
@@ -176,14 +180,18 @@ class _Kernel:
         def of_head(n: int, head: Head) -> Head:
             order = self.plan.heads[n].kernel_order
             size = self.batch.heads[n].hidden.shape[1]
-            kernel = spec(order(width, size), lambda core, i, j, table: order(self._tile_number(core, j, table), 0), for_weights)
+            kernel = spec(
+                order(width, size), lambda core, i, j, table: order(self._tile_number(core, j, table), 0), for_weights
+            )
             bias = spec((1, width), lambda core, i, j, table: (0, self._tile_number(core, j, table)))
             hidden = None if head.hidden is None else by_tokens(head.hidden, for_tokens)
             return Head(hidden, None if head.kernel is None else kernel, None if head.bias is None else bias)
 
         def of_saved(x: jax.Array) -> pl.BlockSpec:
             last = (x.shape[1] - 1) // width
-            return spec((tokens, width), lambda core, i, j, table: (i, jnp.minimum(self._tile_number(core, j, table), last)))
+            return spec(
+                (tokens, width), lambda core, i, j, table: (i, jnp.minimum(self._tile_number(core, j, table), last))
+            )
 
         def of_slab(_: object) -> pl.BlockSpec:
             return spec((tokens, width), lambda core, i, j, table: (i, table.slot(core, j)))
@@ -302,8 +310,13 @@ class _Kernel:
         def add_part(part: pl.Slice, _: None) -> None:
             for offset in range(0, part.size, tpu_config.HIDDEN_PIECE):
                 start = part.start + offset
-                piece = pl.ds(pl.multiple_of(start, 256) if isinstance(start, jax.Array) else start, min(tpu_config.HIDDEN_PIECE, part.size - offset))
-                own = projection.hidden_gradient(self.plan, options, operand, kernel[options.kernel_order(slice(None), piece)])
+                piece = pl.ds(
+                    pl.multiple_of(start, 256) if isinstance(start, jax.Array) else start,
+                    min(tpu_config.HIDDEN_PIECE, part.size - offset),
+                )
+                own = projection.hidden_gradient(
+                    self.plan, options, operand, kernel[options.kernel_order(slice(None), piece)]
+                )
                 earlier = sums[rows, piece]
                 sums[rows, piece] = (earlier if visited.kept is None else earlier * visited.kept) + own
 

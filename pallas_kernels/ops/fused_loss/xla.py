@@ -58,10 +58,14 @@ class _Walk:
     def rows_of(self, tree: PyTree, row: jax.Array) -> PyTree:
         return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, row, self.height), tree)
 
-    def add_gradients(self, sums: Sequence[Head], heads: Sequence[Head], visited: Visited, row: jax.Array) -> tuple[Head, ...]:
+    def add_gradients(
+        self, sums: Sequence[Head], heads: Sequence[Head], visited: Visited, row: jax.Array
+    ) -> tuple[Head, ...]:
         """Multiplies one tile's `dz` out."""
         added = []
-        for options, (d_hidden, d_kernel, d_bias), head, dz in zip(self.plan.heads, sums, heads, visited.dz, strict=False):
+        for options, (d_hidden, d_kernel, d_bias), head, dz in zip(
+            self.plan.heads, sums, heads, visited.dz, strict=False
+        ):
             if dz is not None:
                 operand = dz.astype(projection.operand_dtype(self.plan))
                 if d_hidden is not None:
@@ -89,13 +93,21 @@ class _Walk:
                 logits = [lax.dynamic_slice(x, (row, low), (self.height, self.width)) for x in job.saved]
             else:
                 logits = [
-                    projection.logits(plan, options, projection.product(plan, options, x.hidden, x.kernel), x.bias, is_new)
+                    projection.logits(
+                        plan, options, projection.product(plan, options, x.hidden, x.kernel), x.bias, is_new
+                    )
                     for options, x in zip(plan.heads, heads, strict=True)
                 ]
-            visited = job.visit(Tile(logits, first, low, first + self.width), *self.rows_of((job.given, inner.state), row))
+            visited = job.visit(
+                Tile(logits, first, low, first + self.width), *self.rows_of((job.given, inner.state), row)
+            )
             parts = jax.tree.map(functools.partial(_update, row=row), inner.parts, visited.parts)
             state = jax.tree.map(functools.partial(_update, row=row), inner.state, visited.state)
-            saved = tuple(_update(x, z, row, low) for x, z in zip(inner.saved, logits, strict=True)) if saves else inner.saved
+            saved = (
+                tuple(_update(x, z, row, low) for x, z in zip(inner.saved, logits, strict=True))
+                if saves
+                else inner.saved
+            )
             return _Carry(parts, state, saved, self.add_gradients(inner.gradients, heads, visited, row))
 
         parts = jax.tree.map(lambda _: jnp.ones((self.batch.tokens, 1), jnp.float32), self.parts_like)
@@ -105,7 +117,9 @@ class _Walk:
         inner = lax.fori_loop(jnp.int32(0), jnp.int32(pl.cdiv(self.batch.count, self.height)), one_tile, start)
 
         def stored(options: HeadOptions, whole: Head, tile: Head) -> Head:
-            kernel = None if tile.kernel is None else _update(whole.kernel, tile.kernel, *options.kernel_order(first, 0))
+            kernel = (
+                None if tile.kernel is None else _update(whole.kernel, tile.kernel, *options.kernel_order(first, 0))
+            )
             return Head(tile.hidden, kernel, None if tile.bias is None else _update(whole.bias, tile.bias, 0, first))
 
         gradients = tuple(map(stored, plan.heads, carry.gradients, inner.gradients))
@@ -133,7 +147,9 @@ def walk(plan: Plan, job: Job, batch: Batch) -> Walked:
     boundary = to_save or job.saved_classes
     for start, stop, is_saved in ((0, boundary, True), (boundary, end, False)):
         if start < stop:
-            step = functools.partial(loops.one_tile_of_classes, loads=is_saved and not to_save, saves=is_saved and bool(to_save))
+            step = functools.partial(
+                loops.one_tile_of_classes, loads=is_saved and not to_save, saves=is_saved and bool(to_save)
+            )
             carry, own = lax.scan(step, carry, jnp.arange(start, stop, loops.width, dtype=jnp.int32))
             parts.append(own)
 
