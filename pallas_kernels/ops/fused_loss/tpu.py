@@ -27,7 +27,7 @@ def walk(plan: Plan, job: Job, batch: Batch) -> Walked:
     """Saved classes take other kernels than the rest."""
     config = plan.config
     # Wherever the saved classes end, a tile of each pass and a block of the kernel's gradient must end too.
-    multiple = math.lcm(_unit(plan, config.classes), _unit(plan, config.compute_classes))
+    multiple = math.lcm(config.classes * _cores(plan), _unit(plan))
     all_classes = tiling.round_up(plan.classes, config.classes * _cores(plan))
     to_save = classes_to_save(job, batch, all_classes, multiple)
     boundary = min(to_save or job.saved_classes, plan.classes)
@@ -46,9 +46,10 @@ def _cores(plan: Plan) -> int:
     return plan.backend.chip.info.num_cores
 
 
-def _unit(plan: Plan, width: int) -> int:
+def _unit(plan: Plan) -> int:
     """The classes that a slab has a multiple of."""
-    return math.lcm(width * _cores(plan), tpu_config.kernel_gradient_width(width))
+    config = plan.config
+    return math.lcm(config.compute_classes * _cores(plan), tpu_config.kernel_gradient_width(plan.problem, config))
 
 
 def _forward(plan: Plan, job: Job, batch: Batch, start: int, stop: int, is_saved: bool, saves: bool) -> Walked:
@@ -69,7 +70,7 @@ def _forward(plan: Plan, job: Job, batch: Batch, start: int, stop: int, is_saved
 def _slabs(plan: Plan, start: int, stop: int, fewest_steps: int) -> Slab:
     """Nearly equal slabs that cover these classes, as arrays."""
     width = plan.config.compute_classes
-    unit = _unit(plan, width)
+    unit = _unit(plan)
     units = pl.cdiv(stop - start, unit)
     count = pl.cdiv(units, max(plan.config.backward_classes // unit, 1))
     count = max(min(count, units * unit // (max(fewest_steps, 1) * width * _cores(plan))), 1)  # No step should idle.
@@ -89,7 +90,7 @@ def _backward(
     launch = Launch(
         tokens=config.backward_tokens,
         width=config.compute_classes,
-        most_steps=tiling.round_up(int(np.max(slabs.steps)) * step_classes, _unit(plan, config.compute_classes))
+        most_steps=tiling.round_up(int(np.max(slabs.steps)) * step_classes, _unit(plan))
         // step_classes,
         is_ragged=bool(np.any(slabs.steps * step_classes != slabs.stop - slabs.start)),
         loads=is_saved,
@@ -114,7 +115,7 @@ def _backward(
             shape = _cores(plan), tiling.round_up(batch.tokens, launch.tokens), head.hidden.shape[1]
             hidden = jnp.zeros(shape, jnp.float32)
         if dtypes.kernel is not None:
-            written = tiling.round_up(plan.classes, tpu_config.kernel_gradient_width(launch.width))
+            written = tiling.round_up(plan.classes, tpu_config.kernel_gradient_width(plan.problem, config))
             has_more_padding = head.kernel.shape[options.class_dimension] > written
             kernel = (jnp.zeros if has_more_padding else lax.empty)(head.kernel.shape, dtypes.kernel)
         if dtypes.bias is not None:

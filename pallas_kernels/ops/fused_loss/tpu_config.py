@@ -236,9 +236,12 @@ class KernelGradientTiles(NamedTuple):
     part: int
 
 
-def kernel_gradient_width(width: int) -> int:
-    """The classes of such a block: near 2,048, and a multiple or a half of the `width` of a tile."""
-    return width // 2 if width > 2048 and width % 256 == 0 else width * max(2048 // width, 1)
+def kernel_gradient_width(problem: Problem, config: FusedLossConfig) -> int:
+    """The classes of such a block: near 2,048, and a multiple or a half of a tile's."""
+    width = config.compute_classes
+    if width > 2048 and width % 256 == 0:
+        return width // 2
+    return width * max(min(2048, config.backward_classes, tiling.round_up(problem.classes, width)) // width, 1)
 
 
 def kernel_gradient_tiles(problem: Problem, head: HeadShape, classes: int, height: int) -> KernelGradientTiles:

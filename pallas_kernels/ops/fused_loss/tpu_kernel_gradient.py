@@ -33,7 +33,7 @@ def run(plan: Plan, n: int, batch: Batch, dz: jax.Array, slab: Slab, into: jax.A
     """`into`, with the slab's columns written, for head number `n`."""
     options, hidden = plan.heads[n], batch.heads[n].hidden
     height = plan.config.compute_tokens
-    width = tpu_config.kernel_gradient_width(plan.config.compute_classes)
+    width = tpu_config.kernel_gradient_width(plan.problem, plan.config)
     tiles = tpu_config.kernel_gradient_tiles(plan.problem, plan.problem.heads[n], width, height)
     tiles_per_block = tiles.tokens // height
     across = pl.cdiv(hidden.shape[1], tiles.size)
@@ -80,6 +80,9 @@ def run(plan: Plan, n: int, batch: Batch, dz: jax.Array, slab: Slab, into: jax.A
         of_classes, of_size = place(i)
         return options.kernel_order(table.first_block[0] + of_classes, of_size)
 
+    out_spec = pl.BlockSpec(block_shape, out_index)
+    # `into` is never read. The interpreter pads each array to its blocks, and must pad both ends of an alias alike.
+    into_spec = out_spec if plan.backend.implementation == "interpret" else pl.BlockSpec(memory_space=pl.ANY)
     table = _Table(pl.cdiv(batch.count, height), slab.start // tiles.classes)
     (gradient,) = launch(
         kernel,
@@ -90,11 +93,11 @@ def run(plan: Plan, n: int, batch: Batch, dz: jax.Array, slab: Slab, into: jax.A
         grid=(pl.cdiv(slab.stop - slab.start, tiles.classes) * across, pl.cdiv(batch.count, tiles.tokens)),
         semantics=("parallel", "arbitrary"),
         in_specs=(
-            pl.BlockSpec(memory_space=pl.ANY),
+            into_spec,
             pl.BlockSpec((tiles.tokens, tiles.size), lambda i, j, _: (j, place(i)[1])),
             pl.BlockSpec((tiles.tokens, tiles.classes), lambda i, j, _: (j, place(i)[0])),
         ),
-        out_specs=(pl.BlockSpec(block_shape, out_index),),
+        out_specs=(out_spec,),
         scratch=(pltpu.VMEM(block_shape, jnp.float32),),
         tables=_Table(*(jnp.reshape(jnp.int32(x), 1) for x in table)),
         aliases={len(table): 0},

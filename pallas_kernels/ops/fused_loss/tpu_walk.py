@@ -363,6 +363,8 @@ def run(
 
     logits = batch.tokens * kernel.cores * launch.most_steps * launch.width
     products = sum(x.shape[-1] for x in jax.tree.leaves(([x.hidden for x in inputs.heads], shapes.hidden_sums)))
+    # A block of sums is written after its last step, when its total has been read. The interpreter writes at each step.
+    overwritten = 0 if plan.backend.implementation == "interpret" else len(jax.tree.leaves(totals))
     (out,) = launch_kernel(
         kernel.body,
         (inputs,),
@@ -374,7 +376,7 @@ def run(
         in_specs=(in_specs,),
         out_specs=(out_specs,),
         tables=_Table(*(jnp.reshape(jnp.int32(x), 1) for x in table)),
-        aliases={len(table) + i: i for i in range(len(jax.tree.leaves(totals)))},
+        aliases={len(table) + i: i for i in range(overwritten)},
         cost=pl.CostEstimate(2 * logits * products, logits * len(plan.heads), tiling.nbytes(inputs, shapes)),
     )
 
