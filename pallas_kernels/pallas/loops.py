@@ -45,6 +45,17 @@ def in_bands(ref: Ref, body: Callable[[pl.Slice], None], most_registers: int = 2
         body(pl.ds(rows - rows % height, rows % height))  # type: ignore[arg-type]
 
 
+def clear_from(ref: Ref, start: int, axis: int) -> None:
+    """Zeroes a matrix from `start` on, along one axis."""
+
+    def clear(rows: pl.Slice) -> None:
+        x = ref[rows, :]
+        index = lax.broadcasted_iota(jnp.int32, x.shape, axis) + (rows.start if axis == 0 else 0)
+        ref[rows, :] = jnp.where(index < start, x.astype(jnp.float32), 0).astype(x.dtype)
+
+    in_bands(ref, clear, most_registers=128)
+
+
 def fill_zeros(*refs: Ref | None) -> None:
     """Zeroes float32 accumulators, skipping any that is None."""
     for ref in refs:

@@ -21,11 +21,13 @@ class Problem(NamedTuple):
     fix: str
 
 
-def problems(call: Pipeline, is_grid_known: bool, caller: Jaxpr) -> Iterator[Problem]:
+def problems(call: Pipeline, caller: Jaxpr) -> Iterator[Problem]:
     """What is wrong with the blocks of `call`, which is one of the equations of `caller`."""
     kernel = call.kernel
     outputs = [window for window in call.windows if window.is_output]
     aliased = {output for _, output in kernel.params["input_output_aliases"]}
+    # A grid whose length is computed is there to skip work, and so some of its output.
+    is_grid_static = not kernel.params["grid_mapping"].num_dynamic_grid_bounds
     for window in call.windows:
         if _splits_a_1d_register(window):
             message = f"the 1-D block of {window.mapping.origin} is not a whole number of registers."
@@ -52,7 +54,7 @@ def problems(call: Pipeline, is_grid_known: bool, caller: Jaxpr) -> Iterator[Pro
                 "Two cores, as on v5p, would overwrite each other's results."
             )
             yield Problem("parallel-reduction", message, 'Mark that axis "arbitrary".')
-        if window.is_known and is_grid_known and position not in aliased and not pricing.leaves_array(window):
+        if window.is_known and is_grid_static and position not in aliased and not pricing.leaves_array(window):
             written = _written(window, _extent_read(var, readers))
             if not written.all():
                 message = (

@@ -146,10 +146,7 @@ class _Checker(pricing.Pricer):
             message = f"its blocks were not checked, since its grid has more than {pipeline.MOST_STEPS:,} steps."
             self._report(kernel.path, [Problem("unseen", message, "Check it on a smaller input.")])
             return Tally()
-        is_grid_known = all(
-            position in scalars for position in range(eqn.params["grid_mapping"].num_dynamic_grid_bounds)
-        )
-        self._report(kernel.path, grids.problems(call, is_grid_known, _caller(kernel.path, self._jaxpr)))
+        self._report(kernel.path, grids.problems(call, _caller(kernel.path, self._jaxpr)))
         return Tally()
 
 

@@ -18,12 +18,12 @@ class FusedLossConfig:
     "xla" works on tiles of `backward_tokens` × `backward_classes` in both passes, and ignores the rest.
 
     Attributes:
-      tokens: the tokens of a block in the forward pass, which reads the weights once for each block. A multiple of 16.
-      classes: the classes of a tile in the forward pass. A multiple of 128.
-      compute_tokens: the tokens of a tile in both passes. Masked tokens are skipped this many at a time.
-      backward_tokens: the tokens of a block wherever the hidden states' gradient is summed.
-      backward_classes: the classes of a slab, whose logits' gradient the backward pass keeps in HBM for all tokens.
-      compute_classes: the classes of a tile in the backward pass.
+      tokens: the tokens of a block in a kernel that projects, which reads the weights once for each. A multiple of 16.
+      classes: the classes of a tile there. A multiple of 128.
+      compute_tokens: the tokens of a tile in every kernel. Masked tokens are skipped this many at a time.
+      backward_tokens: the tokens of a block in a kernel that also sums the hidden states' gradient.
+      backward_classes: about the classes of a slab, whose logits' gradient is kept in HBM for all tokens.
+      compute_classes: the classes of a tile in a kernel that also sums the hidden states' gradient.
     """
 
     tokens: int

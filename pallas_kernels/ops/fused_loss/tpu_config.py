@@ -8,7 +8,7 @@ Which of them binds changes with the hidden size and the chip, so every pair of 
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jax.experimental import pallas as pl
@@ -20,9 +20,10 @@ from pallas_kernels.pallas.tiling import LANES, MIB, SUBLANES
 HIDDEN_PIECE = 2048  # How much of the hidden states' gradient is made at a time, which bounds that temporary.
 TOTAL_PIECES = 4  # A block of that gradient from earlier slabs is read in this many steps.
 
-_REGISTER = SUBLANES * LANES
-_MOST_OPERATIONS = 36_000  # Of a kernel's code, as `_operations` estimates it. Users wait for the compiler too.
-_SPARE_VMEM = 2 * MIB
+REGISTER = SUBLANES * LANES
+MOST_OPERATIONS = 36_000  # Of a kernel's code, as `_operations` estimates it. Users wait for the compiler too.
+SPARE_VMEM = 2 * MIB
+_LARGE_HIDDEN_SIZE = 2048
 _USUAL_TOKENS = 4096  # Tiles are chosen for this many, so that their width does not depend on the batch.
 _SLAB_ELEMENTS = 2**26  # A slab of fewer logits than this is over too soon to pay for starting its kernels.
 _HEIGHTS = (256, 128, 64, 32, 16)  # Of a tile. A taller one would skip fewer masked tokens.
@@ -63,67 +64,91 @@ def dz_itemsize(problem: Problem) -> int:
     return 2 if problem.policy.dot == "bf16" else 4
 
 
-def _passes(problem: Problem) -> tuple[Pass, Pass]:
-    """The forward and the backward pass, when all that may be wanted is."""
+def mxu_passes(problem: Problem) -> int:
+    return {"bf16": 1, "bf16x3": 3, "fp32": 6}[problem.policy.dot]
+
+
+def pulls_apart(problem: Problem) -> bool:
+    """Whether a backward pass that projects leaves the hidden states' gradient to a kernel of its own.
+
+    At a large hidden size that gradient would crowd the tokens out of VMEM. At a small one, a second product in the same
+    kernel helps to hide the vector work, and saves reading `dz` once more.
+    """
+    return max(x.size for x in problem.heads[: problem.trained]) >= _LARGE_HIDDEN_SIZE
+
+
+def _projecting(problem: Problem) -> list[Pass]:
+    """The kernels that take `tokens` and `classes`."""
+    forward = Pass(problem.heads, logit_bytes=4 * len(problem.heads) * problem.saves_logits)
+    backward = Pass(problem.heads, logit_bytes=dz_itemsize(problem) * problem.trained)
+    return [forward, backward] if pulls_apart(problem) else [forward]
+
+
+def _pulling(problem: Problem) -> list[Pass]:
+    """The kernels that may take `backward_tokens` and `compute_classes`."""
     trained = problem.heads[: problem.trained]
-    saved_bytes = 4 * len(problem.heads) * problem.saves_logits
-    dz_bytes = dz_itemsize(problem) * len(trained)
-    return Pass(problem.heads, (), saved_bytes), Pass(problem.heads, trained, saved_bytes + dz_bytes, True)
+    dz_bytes = dz_itemsize(problem) * problem.trained
+    passes = [] if pulls_apart(problem) else [Pass(problem.heads, trained, dz_bytes, adds_to_total=True)]
+    if problem.saves_logits:
+        passes.append(Pass((), trained, dz_bytes + 4 * len(problem.heads), adds_to_total=True))
+    if len(problem.heads) == 1 and problem.lists == (1,):  # For a frozen kernel.
+        passes.append(Pass(problem.heads, trained))
+    return passes
 
 
-def _padded_size(head: HeadShape) -> int:
+def padded_size(head: HeadShape) -> int:
     return tiling.round_up(head.size, LANES)
 
 
 def _token_bytes(work: Pass) -> int:
     """Of one token's hidden states and their gradient."""
-    return sum(_padded_size(x) * x.hidden_itemsize for x in work.projected) + sum(
-        4 * _padded_size(x) for x in work.pulled
+    return sum(padded_size(x) * x.hidden_itemsize for x in work.projected) + sum(
+        4 * padded_size(x) for x in work.pulled
     )
 
 
 def _class_bytes(work: Pass) -> int:
     """Of one class's weights. A head that is pulled is also projected, unless its logits were saved."""
-    return sum(_padded_size(x) * x.kernel_itemsize for x in work.projected or work.pulled)
+    return sum(padded_size(x) * x.kernel_itemsize for x in work.projected or work.pulled)
 
 
-def _is_plain_product(problem: Problem) -> bool:
+def is_plain_product(problem: Problem) -> bool:
     """Whether the matrix unit takes the operands as they are loaded."""
     itemsize = {"bf16": 2, "fp32": 4}.get(problem.policy.dot)
     return all(x.hidden_itemsize == x.kernel_itemsize == itemsize for x in problem.heads)
 
 
-def _operand_operations(problem: Problem) -> float:
+def operand_operations(problem: Problem) -> float:
     """What it takes to bring a register's worth of an operand to the matrix unit, as counted after Mosaic's passes."""
-    if _is_plain_product(problem):
+    if is_plain_product(problem):
         return 3.3
     return 20 if problem.policy.dot == "bf16x3" else 6
 
 
 def _operations(problem: Problem, work: Pass, tiles: Tiles) -> float:
     """Roughly the size of the kernel's code."""
-    projected = sum(map(_padded_size, work.projected)) / tiles.turns
-    pulled = sum(map(_padded_size, work.pulled)) / tiles.turns
+    projected = sum(map(padded_size, work.projected)) / tiles.turns
+    pulled = sum(map(padded_size, work.pulled)) / tiles.turns
     operands = (tiles.height + tiles.width) * projected + tiles.width * pulled
     sums = 5 * tiles.height * pulled  # Loaded, added to and stored.
     logits = tiles.height * (tiles.width + 2 * LANES) * (problem.vector_ops + 2 * work.logit_bytes)
-    return (operands * _operand_operations(problem) + sums + logits) / _REGISTER
+    return (operands * operand_operations(problem) + sums + logits) / REGISTER
 
 
 def _vmem_bytes(problem: Problem, work: Pass, tiles: Tiles) -> int:
     # Each list has its indices and its values, and the other columns share one register's width.
     list_lanes = LANES + sum(2 * tiling.round_up(k, LANES) for k in problem.lists) + 2 * LANES * bool(work.pulled)
     small_blocks = 2 * 4 * list_lanes
-    earlier_total = 2 * sum(4 * _padded_size(x) for x in work.pulled) // TOTAL_PIECES * work.adds_to_total
+    earlier_total = 2 * sum(4 * padded_size(x) for x in work.pulled) // TOTAL_PIECES * work.adds_to_total
     for_each_token = tiles.token_buffers * _token_bytes(work) + small_blocks + earlier_total
     blocks = tiles.tokens * (for_each_token + 2 * tiles.width * work.logit_bytes)
     weights = tiles.weight_buffers * tiles.width * _class_bytes(work)
 
     live_tiles = 4 + problem.vector_ops // 8
     logits = 4 * tiles.height * (live_tiles * (tiles.width + LANES) + 3 * list_lanes)
-    pulled_piece = 8 * tiles.height * min(max(map(_padded_size, work.pulled), default=0), HIDDEN_PIECE)
-    longest = max(map(_padded_size, work.projected or work.pulled), default=0) // tiles.turns
-    converted = 0 if _is_plain_product(problem) else 8 * (tiles.height + tiles.width) * longest
+    pulled_piece = 8 * tiles.height * min(max(map(padded_size, work.pulled), default=0), HIDDEN_PIECE)
+    longest = max(map(padded_size, work.projected or work.pulled), default=0) // tiles.turns
+    converted = 0 if is_plain_product(problem) else 8 * (tiles.height + tiles.width) * longest
     return blocks + weights + logits + pulled_piece + converted
 
 
@@ -134,11 +159,11 @@ def _arrangements(tokens: int, height: int, width: int) -> Iterator[Tiles]:
 
 
 def _fitting(problem: Problem, work: Pass, tokens: int, height: int, width: int) -> Tiles | None:
-    room = problem.chip.vmem_budget - _SPARE_VMEM
+    room = problem.chip.vmem_budget - SPARE_VMEM
     # The turns decide the order of a sum, so there they must be the same in every pass.
-    sized_for = _passes(problem)[1] if problem.is_invariant else work
+    sized_for = Pass(problem.heads, problem.heads, 4) if problem.is_invariant else work
     for tiles in _arrangements(tokens, height, width):
-        if _operations(problem, sized_for, tiles) <= _MOST_OPERATIONS and _vmem_bytes(problem, work, tiles) <= room:
+        if _operations(problem, sized_for, tiles) <= MOST_OPERATIONS and _vmem_bytes(problem, work, tiles) <= room:
             return tiles
     return None
 
@@ -155,11 +180,10 @@ def _seconds(problem: Problem, work: Pass, tiles: Tiles, launches: int) -> float
     steps = pl.cdiv(problem.tokens, tiles.tokens) * steps_across
     logits = problem.tokens * steps_across * tiling.round_up(tiles.width, chip.info.mxu_column_size)
 
-    passes = {"bf16": 1, "bf16x3": 3, "fp32": 6}[problem.policy.dot]
-    flops = 2 * passes * logits * sum(x.size for x in (*work.projected, *work.pulled))
+    flops = 2 * mxu_passes(problem) * logits * sum(x.size for x in (*work.projected, *work.pulled))
     flops *= max(chip.info.mxu_column_size / 2 / tiles.height, 1)  # Fewer rows do not hide the loading of weights.
     mxu = flops / chip.info.bf16_ops_per_second
-    vector = logits * problem.vector_ops / 2 / _REGISTER * rates.vector_cycles / rates.hertz
+    vector = logits * problem.vector_ops / 2 / REGISTER * rates.vector_cycles / rates.hertz
     # Only in straight-line code does the vector unit work beside the matrix unit.
     compute = max(mxu, vector) if tiles.turns == 1 else mxu + vector
 
@@ -182,30 +206,58 @@ def _slab(problem: Problem) -> int:
     return tiling.round_up(max(4 * largest, 4096, _SLAB_ELEMENTS // problem.tokens), LANES)
 
 
-def _best_block(problem: Problem, work: Pass, height: int, width: int) -> tuple[float, int]:
-    """The time with the best block of tokens, which is infinite if none fits, and that block."""
-    launches = pl.cdiv(problem.classes, _slab(problem)) if work.adds_to_total else 1
+class _Block(NamedTuple):
+    seconds: float  # Infinite if it does not fit.
+    tokens: int
+    width: int
+
+
+def _best_block(problem: Problem, passes: Sequence[Pass], height: int, widths: Sequence[int]) -> _Block:
+    """For kernels that share their sizes."""
+
+    def seconds(work: Pass, tokens: int, width: int) -> float:
+        tiles = _fitting(problem, work, tokens, height, width)
+        launches = pl.cdiv(problem.classes, _slab(problem)) if work.logit_bytes else 1
+        return math.inf if tiles is None else _seconds(problem, work, tiles, launches)
+
     blocks = {tiling.even_tile(problem.tokens, count * height, height) for count in _BLOCKS}
-    fitting = filter(None, (_fitting(problem, work, tokens, height, width) for tokens in blocks))
-    return min(((_seconds(problem, work, x, launches), x.tokens) for x in fitting), default=(math.inf, height))
+    return min(_Block(sum(seconds(x, *sizes) for x in passes), *sizes) for sizes in itertools.product(blocks, widths))
+
+
+def _widths(problem: Problem, height: int) -> tuple[int, int] | None:
+    """`classes` and `compute_classes`, if any fit beside this height."""
+    widest = min(problem.classes + 255, _slab(problem) // (TOTAL_PIECES * problem.chip.info.num_cores))
+    widths = [x for x in _WIDTHS if x <= widest]
+    projecting, pulling = _projecting(problem), _pulling(problem)
+    if problem.is_invariant:  # The tiles decide the order of a sum, so they must be the same in every pass.
+
+        def both(width: int) -> float:
+            return sum(_best_block(problem, x, height, [width]).seconds for x in (projecting, pulling))
+
+        widths = [min(widths, key=both)]
+    first = _best_block(problem, projecting, height, widths)
+    if problem.saves_logits:  # The two must meet wherever the saved classes end.
+        widths = [x for x in widths if max(x, first.width) % min(x, first.width) == 0]
+    second = _best_block(problem, pulling, height, widths) if pulling else first
+    return (first.width, second.width) if first.seconds + second.seconds < math.inf else None
 
 
 def _default(problem: Problem) -> FusedLossConfig:
     usual = problem._replace(tokens=_USUAL_TOKENS)
-    widest = min(problem.classes + 255, _slab(usual) // (TOTAL_PIECES * problem.chip.info.num_cores))
-    widths = [x for x in _WIDTHS if x <= widest]
-
-    def seconds(tile: tuple[int, int]) -> float:
-        return sum(_best_block(usual, work, *tile)[0] for work in _passes(usual))
-
-    # Lower tiles are tried only if no higher one fits.
-    best_of_each = (min(((height, width) for width in widths), key=seconds) for height in _HEIGHTS)
-    height, width = next((tile for tile in best_of_each if seconds(tile) < math.inf), (ROW_MULTIPLE, LANES))
+    for height in _HEIGHTS:
+        if widths := _widths(usual, height):
+            break
+    classes, compute_classes = widths or (LANES, LANES)
     if not problem.is_invariant:  # A power of two, so that the tiles of any two passes nest.
         height = min(height, max(tiling.floor_power_of_two(2 * problem.tokens - 1), ROW_MULTIPLE))
-    forward, backward = (_best_block(problem, work, height, width)[1] for work in _passes(problem))
-    slab = max(_slab(problem), TOTAL_PIECES * problem.chip.info.num_cores * width)
-    return FusedLossConfig(forward, width, height, backward, slab, width)
+    return FusedLossConfig(
+        tokens=_best_block(problem, _projecting(problem), height, [classes]).tokens,
+        classes=classes,
+        compute_tokens=height,
+        backward_tokens=_best_block(problem, _pulling(problem), height, [compute_classes]).tokens,
+        backward_classes=_slab(problem),
+        compute_classes=compute_classes,
+    )
 
 
 def _cut_to_fit(problem: Problem, given: FusedLossConfig) -> FusedLossConfig:
@@ -225,56 +277,3 @@ def _cut_to_fit(problem: Problem, given: FusedLossConfig) -> FusedLossConfig:
 @functools.lru_cache(maxsize=256)
 def for_tpu(problem: Problem, given: FusedLossConfig | None) -> FusedLossConfig:
     return _default(problem) if given is None else _cut_to_fit(problem, given)
-
-
-class KernelGradientTiles(NamedTuple):
-    """A block of the kernel's gradient, the tokens that one step adds to it, and the classes of one product."""
-
-    size: int
-    classes: int
-    tokens: int
-    part: int
-
-
-def kernel_gradient_width(problem: Problem, config: FusedLossConfig) -> int:
-    """The classes of such a block: near 2,048, and a multiple or a half of a tile's."""
-    width = config.compute_classes
-    if width > 2048 and width % 256 == 0:
-        return width // 2
-    return width * max(min(2048, config.backward_classes, tiling.round_up(problem.classes, width)) // width, 1)
-
-
-def kernel_gradient_tiles(problem: Problem, head: HeadShape, classes: int, height: int) -> KernelGradientTiles:
-    """The fastest block with these `classes` that fits."""
-    chip, rates = problem.chip, problem.chip.rates
-    itemsize = dz_itemsize(problem)
-    passes = {"bf16": 1, "bf16x3": 3, "fp32": 6}[problem.policy.dot]
-
-    def fits(tiles: KernelGradientTiles) -> bool:
-        operands = tiles.tokens * (tiles.size + tiles.classes)
-        block = tiles.size * tiles.classes
-        copies = 2 * itemsize + (2 if passes == 1 else 8)  # Two buffers, and a transposed or split one.
-        # The sum, two buffers for a gradient that may be float32, and one product with its new sum.
-        vmem = operands * copies + 12 * block + 8 * tiles.size * tiles.part
-        # There is a body for a whole block of tokens, and one for a single tile.
-        loaded = (tiles.tokens + height) * (tiles.size + tiles.part) * (_operand_operations(problem) + 1.5)
-        code = (loaded + 2 * 12 * tiles.size * tiles.part) / _REGISTER
-        return vmem <= chip.vmem_budget - _SPARE_VMEM and code <= _MOST_OPERATIONS
-
-    def seconds(tiles: KernelGradientTiles) -> float:
-        steps = pl.cdiv(head.size, tiles.size) * pl.cdiv(problem.tokens, tiles.tokens)
-        rows = problem.tokens / pl.cdiv(problem.tokens, tiles.tokens)
-        mxu = 2 * passes * rows * tiling.round_up(tiles.size, 256) * classes / chip.info.bf16_ops_per_second
-        overhead = (rates.step_cycles + classes // tiles.part * rates.stretch_cycles) / rates.hertz
-        moved = tiles.tokens * (tiles.size + classes) * itemsize + 2 * tiles.size * classes * rows / problem.tokens
-        return steps * max(mxu + overhead, moved / chip.sustained_bytes_per_second)
-
-    sizes = {min(size, _padded_size(head)) for size in _WIDTHS}
-    blocks = {tiling.even_tile(problem.tokens, max(tokens, height), height) for tokens in (height, 512, 1024, 2048)}
-    parts = [
-        part
-        for part in range(LANES, classes + 1, LANES)
-        if classes % part == 0 and (part % 256 == 0 or part == classes)
-    ]
-    choices = itertools.starmap(KernelGradientTiles, itertools.product(sorted(sizes), [classes], sorted(blocks), parts))
-    return min(filter(fits, choices), key=seconds, default=KernelGradientTiles(LANES, classes, height, LANES))

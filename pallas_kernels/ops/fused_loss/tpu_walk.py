@@ -22,7 +22,7 @@ from pallas_kernels.ops.fused_loss.plan import Head, Plan
 from pallas_kernels.ops.fused_loss.walk import Batch, Job, Start, Tile, Visited
 from pallas_kernels.pallas import columns, tiling
 from pallas_kernels.pallas.launch import launch as launch_kernel
-from pallas_kernels.pallas.loops import in_bands, loop, tile_slice
+from pallas_kernels.pallas.loops import clear_from, in_bands, loop, tile_slice
 
 
 class Slab(NamedTuple):
@@ -41,6 +41,7 @@ class Launch(NamedTuple):
       width: the classes of a tile.
       most_steps: what the outputs have room for.
       is_ragged: whether any tile reaches beyond its slab.
+      pulls: whether it makes the hidden states' gradient, if that is wanted, or leaves it to a later product.
       loads: whether the logits come from the job's saved ones.
       saves: whether they are saved.
       pieces: in how many steps the gradient of earlier slabs is read and added, so that it needs little VMEM.
@@ -50,6 +51,7 @@ class Launch(NamedTuple):
     width: int
     most_steps: int
     is_ragged: bool
+    pulls: bool = True
     loads: bool = False
     saves: bool = False
     pieces: int = 0
@@ -100,7 +102,11 @@ class _Kernel:
         self.batch = batch
         self.launch = launch
         self.cores = plan.backend.chip.info.num_cores
-        self.wanted = job.wanted or (Head(),) * len(plan.heads)
+        # Here a head's `kernel` stands for its `dz`, which whatever product comes later needs.
+        self.wanted = [
+            x if launch.pulls else Head(None, x.hidden if x.kernel is None else x.kernel, x.bias)
+            for x in job.wanted or (Head(),) * len(plan.heads)
+        ]
         self.given_columns = jax.tree.map(lambda x: x if _is_column(x) else None, job.given)
         self.parts_like = job.parts_like(len(plan.heads))
 
@@ -234,8 +240,9 @@ class _Kernel:
 
         for total, sums in zip(inputs.totals, outputs.hidden_sums, strict=True):
             if total is not None:
-                pl.when(step < self.launch.pieces)(functools.partial(_add_piece, sums, total, step))
-        if self.plan.classes % self.launch.width:
+                has_earlier_slabs = table.first_tile[0] > 0
+                pl.when(has_earlier_slabs & (step < self.launch.pieces))(functools.partial(_add_piece, sums, total, step))
+        if self.plan.classes % self.launch.width and jax.tree.leaves(outputs.hidden_sums):
             pl.when(self._tile_number(core, step, table) == self.last_tile)(lambda: self._clear_padding(inputs.heads))
         for ref in jax.tree.leaves(outputs.bias_sums):
             ref[...] = jnp.zeros(ref.shape, jnp.float32)
@@ -249,7 +256,7 @@ class _Kernel:
         real = self.plan.classes % self.launch.width
         for options, head, wanted in zip(self.plan.heads, heads, self.wanted, strict=True):
             if wanted.hidden is not None:
-                _clear_from(head.kernel, real, options.class_dimension)
+                clear_from(head.kernel, real, options.class_dimension)
 
     def _one_tile(self, inputs: _Inputs, outputs: Outputs, first: jax.Array, high: jax.Array, i: jax.Array) -> None:
         rows = tile_slice(i, self.tiles.height)
@@ -337,17 +344,6 @@ def _add_piece(sums: Ref, piece: Ref, number: jax.Array) -> None:
         sums[pl.ds(start, rows.size), :] += piece[rows, :]
 
     in_bands(piece, add)
-
-
-def _clear_from(weights: Ref, real: int, class_dimension: int) -> None:
-    """Zeroes a block's classes from `real` on."""
-
-    def clear(rows: pl.Slice) -> None:
-        x = weights[rows, :]
-        index = lax.broadcasted_iota(jnp.int32, x.shape, class_dimension) + (0 if class_dimension else rows.start)
-        weights[rows, :] = jnp.where(index < real, x.astype(jnp.float32), 0).astype(x.dtype)
-
-    in_bands(weights, clear, most_registers=64)
 
 
 def run(

@@ -1,0 +1,123 @@
+"""Chooses the tiles of the two ordinary products that turn a slab's `dz` into gradients."""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+from jax.experimental import pallas as pl
+
+from pallas_kernels.ops.fused_loss import tpu_config
+from pallas_kernels.ops.fused_loss.config import Problem
+from pallas_kernels.ops.fused_loss.tpu_config import MOST_OPERATIONS, REGISTER, SPARE_VMEM
+from pallas_kernels.pallas import tiling
+from pallas_kernels.pallas.tiling import LANES
+
+_MXU = 256  # The width of the widest matrix unit.
+
+
+class ProductTiles(NamedTuple):
+    """The blocks of one step, and how many rows of the result it makes at a time."""
+
+    tokens: int
+    size: int
+    classes: int
+    rows: int
+
+
+def block_classes(problem: Problem, tile: int, slab: int) -> int:
+    """The classes of a block in both products: near 2,048, and a multiple or a half of those of the walk's `tile`."""
+    if tile > 2560 and tile % (2 * _MXU) == 0:
+        return tile // 2
+    return tile * max(min(2560, slab, tiling.round_up(problem.classes, tile)) // tile, 1)
+
+
+def _sizes(size: int) -> list[int]:
+    return sorted({min(x, tiling.round_up(size, LANES)) for x in (LANES, *range(_MXU, 4097, _MXU))})
+
+
+def _token_blocks(problem: Problem, height: int) -> list[int]:
+    return sorted({tiling.even_tile(problem.tokens, max(x, height), height) for x in (height, 512, 1024, 2048, 4096)})
+
+
+def _divisors(whole: int, multiple: int) -> list[int]:
+    return [x for x in range(multiple, whole, multiple) if whole % x == 0] + [whole]
+
+
+def _seconds(problem: Problem, size: int, tiles: ProductTiles, products: int, moved_bytes: float) -> float:
+    """Roughly the time for one block of classes, if each step makes these `products` and moves these bytes."""
+    chip, rates = problem.chip, problem.chip.rates
+    token_steps = pl.cdiv(problem.tokens, tiles.tokens)
+    volume = problem.tokens / token_steps * tiling.round_up(tiles.size, _MXU) * tiles.classes
+    mxu = 2 * tpu_config.mxu_passes(problem) * volume / chip.info.bf16_ops_per_second
+    overhead = (rates.step_cycles + products * rates.stretch_cycles) / rates.hertz
+    copies = moved_bytes / chip.sustained_bytes_per_second
+    steps = pl.cdiv(size, tiles.size) * token_steps
+    blocks_in_slab = 8  # Each slab waits for its first copies.
+    return steps * max(mxu + overhead, copies) + copies / blocks_in_slab
+
+
+def _converted_bytes(problem: Problem) -> int:
+    """What an operand's element takes in VMEM while it is cast or split."""
+    return 0 if tpu_config.is_plain_product(problem) else 8
+
+
+@functools.lru_cache(maxsize=256)
+def for_kernel(problem: Problem, size: int, classes: int, height: int, tied: bool) -> ProductTiles:
+    """For the kernel's gradient, whose rows are classes if it is `tied`."""
+    itemsize = tpu_config.dz_itemsize(problem)
+
+    def rows_and_columns(size: int) -> tuple[int, int]:
+        return (classes, size) if tied else (size, classes)
+
+    def fits(tiles: ProductTiles) -> bool:
+        _, columns = rows_and_columns(tiles.size)
+        blocks = 2 * itemsize * tiles.tokens * (tiles.size + classes) + 12 * tiles.size * classes  # The sum, and 2 outputs.
+        operands = tiles.tokens * (tiles.rows + columns)
+        values = itemsize * tiles.tokens * tiles.rows + _converted_bytes(problem) * operands + 8 * tiles.rows * columns
+
+        def operations(tokens: int, rows: int) -> float:
+            loaded = tokens * (2 * rows + columns) * tpu_config.operand_operations(problem)  # One side is transposed.
+            return (loaded + 10 * rows * columns) / REGISTER
+
+        code = operations(tiles.tokens, tiles.rows) + operations(height, min(tiles.rows, _MXU))
+        return blocks + values <= problem.chip.vmem_budget - SPARE_VMEM and code <= MOST_OPERATIONS
+
+    def seconds(tiles: ProductTiles) -> float:
+        moved = itemsize * tiles.tokens * (tiles.size + classes) + 2 * tiles.size * classes * tiles.tokens / problem.tokens
+        sums = 1 + 64 / tiles.tokens  # They are loaded and stored at each step.
+        return sums * _seconds(problem, size, tiles, rows_and_columns(tiles.size)[0] // tiles.rows, moved)
+
+    choices = (
+        ProductTiles(tokens, own, classes, rows)
+        for tokens, own in itertools.product(_token_blocks(problem, height), _sizes(size))
+        for rows in _divisors(rows_and_columns(own)[0], LANES)
+    )
+    return min(filter(fits, choices), key=seconds, default=ProductTiles(height, LANES, classes, LANES))
+
+
+@functools.lru_cache(maxsize=256)
+def for_hidden(problem: Problem, size: int, kernel_itemsize: int, classes: int, height: int) -> ProductTiles:
+    """For the hidden states' gradient, whose rows are tokens."""
+    itemsize = tpu_config.dz_itemsize(problem)
+
+    def copied(tiles: ProductTiles) -> int:
+        return classes * (tiles.tokens * itemsize + tiles.size * kernel_itemsize)
+
+    def fits(tiles: ProductTiles) -> bool:
+        blocks = 2 * copied(tiles) + 16 * tiles.tokens * tiles.size  # The earlier total and the new, twice each.
+        operands = classes * (tiles.rows + tiles.size)
+        values = _converted_bytes(problem) * operands + 8 * tiles.rows * tiles.size
+        code = (operands * tpu_config.operand_operations(problem) + 9 * tiles.rows * tiles.size) / REGISTER
+        return blocks + values <= problem.chip.vmem_budget - SPARE_VMEM and code <= MOST_OPERATIONS
+
+    def seconds(tiles: ProductTiles) -> float:
+        return _seconds(problem, size, tiles, tiles.tokens // tiles.rows, copied(tiles) + tiles.tokens * tiles.size)
+
+    most_rows = 512  # More would skip fewer masked tokens.
+    choices = (
+        ProductTiles(tokens, own, classes, rows)
+        for tokens, own in itertools.product(_token_blocks(problem, height), _sizes(size))
+        for rows in _divisors(tokens, height)
+        if rows <= max(most_rows, height)
+    )
+    return min(filter(fits, choices), key=seconds, default=ProductTiles(height, LANES, classes, height))
