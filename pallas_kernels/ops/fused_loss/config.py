@@ -71,8 +71,8 @@ class Problem(NamedTuple):
     @property
     def vector_ops(self) -> int:
         """Roughly the operations on each logit, in the costlier pass."""
-        of_lists = sum(14 if k == 1 else 24 for k in self.lists)
-        of_divergence = 0 if len(self.heads) == 1 else 75 if self.is_jsd else 42
+        of_lists = sum(10 if k == 1 else 20 for k in self.lists)
+        of_divergence = 0 if len(self.heads) == 1 else 66 if self.is_jsd else 36
         has_rough_tanh = self.chip.ulps.tanh > self.chip.ulps.exp  # It is then replaced.
         return of_lists + of_divergence + self.soft_caps * (40 if has_rough_tanh else 10)
 

@@ -21,7 +21,7 @@ HIDDEN_PIECE = 2048  # How much of the hidden states' gradient is made at a time
 TOTAL_PIECES = 4  # A block of that gradient from earlier slabs is read in this many steps.
 
 REGISTER = SUBLANES * LANES
-MOST_OPERATIONS = 36_000  # Of a kernel's code, as `_operations` estimates it. Users wait for the compiler too.
+MOST_OPERATIONS = 37_500  # Of a kernel's code, as `_operations` estimates it. Users wait for the compiler too.
 SPARE_VMEM = 2 * MIB
 _LARGE_HIDDEN_SIZE = 2048
 _USUAL_TOKENS = 4096  # Tiles are chosen for this many, so that their width does not depend on the batch.
@@ -131,7 +131,7 @@ def _operations(problem: Problem, work: Pass, tiles: Tiles) -> float:
     pulled = sum(map(padded_size, work.pulled)) / tiles.turns
     operands = (tiles.height + tiles.width) * projected + tiles.width * pulled
     sums = 5 * tiles.height * pulled  # Loaded, added to and stored.
-    logits = tiles.height * (tiles.width + 2 * LANES) * (problem.vector_ops + 2 * work.logit_bytes)
+    logits = tiles.height * (tiles.width + 2 * LANES) * (problem.vector_ops + work.logit_bytes / 2)
     return (operands * operand_operations(problem) + sums + logits) / REGISTER
 
 
@@ -183,7 +183,7 @@ def _seconds(problem: Problem, work: Pass, tiles: Tiles, launches: int) -> float
     flops = 2 * mxu_passes(problem) * logits * sum(x.size for x in (*work.projected, *work.pulled))
     flops *= max(chip.info.mxu_column_size / 2 / tiles.height, 1)  # Fewer rows do not hide the loading of weights.
     mxu = flops / chip.info.bf16_ops_per_second
-    vector = logits * problem.vector_ops / 2 / REGISTER * rates.vector_cycles / rates.hertz
+    vector = logits * problem.vector_ops * 0.75 / REGISTER * rates.vector_cycles / rates.hertz
     # Only in straight-line code does the vector unit work beside the matrix unit.
     compute = max(mxu, vector) if tiles.turns == 1 else mxu + vector
 
@@ -200,7 +200,7 @@ def _seconds(problem: Problem, work: Pass, tiles: Tiles, launches: int) -> float
     return waiting + (max(compute + overhead, streamed) if tiles.weight_buffers == 2 else compute + overhead + streamed)
 
 
-def _slab(problem: Problem) -> int:
+def slab_classes(problem: Problem) -> int:
     """At four times the hidden size, a slab's products dwarf the trip of the hidden states' gradient through HBM."""
     largest = max(x.size for x in problem.heads[: problem.trained])
     return tiling.round_up(max(4 * largest, 4096, _SLAB_ELEMENTS // problem.tokens), LANES)
@@ -217,7 +217,7 @@ def _best_block(problem: Problem, passes: Sequence[Pass], height: int, widths: S
 
     def seconds(work: Pass, tokens: int, width: int) -> float:
         tiles = _fitting(problem, work, tokens, height, width)
-        launches = pl.cdiv(problem.classes, _slab(problem)) if work.logit_bytes else 1
+        launches = pl.cdiv(problem.classes, slab_classes(problem)) if work.logit_bytes else 1
         return math.inf if tiles is None else _seconds(problem, work, tiles, launches)
 
     blocks = {tiling.even_tile(problem.tokens, count * height, height) for count in _BLOCKS}
@@ -226,7 +226,7 @@ def _best_block(problem: Problem, passes: Sequence[Pass], height: int, widths: S
 
 def _widths(problem: Problem, height: int) -> tuple[int, int] | None:
     """`classes` and `compute_classes`, if any fit beside this height."""
-    widest = min(problem.classes + 255, _slab(problem) // (TOTAL_PIECES * problem.chip.info.num_cores))
+    widest = min(problem.classes + 255, slab_classes(problem) // (TOTAL_PIECES * problem.chip.info.num_cores))
     widths = [x for x in _WIDTHS if x <= widest]
     projecting, pulling = _projecting(problem), _pulling(problem)
     if problem.is_invariant:  # The tiles decide the order of a sum, so they must be the same in every pass.
@@ -255,7 +255,7 @@ def _default(problem: Problem) -> FusedLossConfig:
         classes=classes,
         compute_tokens=height,
         backward_tokens=_best_block(problem, _pulling(problem), height, [compute_classes]).tokens,
-        backward_classes=_slab(problem),
+        backward_classes=slab_classes(problem),
         compute_classes=compute_classes,
     )
 

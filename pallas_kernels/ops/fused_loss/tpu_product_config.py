@@ -43,17 +43,30 @@ def _divisors(whole: int, multiple: int) -> list[int]:
     return [x for x in range(multiple, whole, multiple) if whole % x == 0] + [whole]
 
 
-def _seconds(problem: Problem, size: int, tiles: ProductTiles, products: int, moved_bytes: float) -> float:
-    """Roughly the time for one block of classes, if each step makes these `products` and moves these bytes."""
+def _seconds(
+    problem: Problem, size: int, tiles: ProductTiles, products: int, step_bytes: float, result_bytes: int, depth: int
+) -> float:
+    """Roughly the time of a slab.
+
+    Args:
+      products: how many a step makes.
+      step_bytes: what a step reads.
+      result_bytes: what a block of the result moves in all, once in `depth` steps.
+    """
     chip, rates = problem.chip, problem.chip.rates
     token_steps = pl.cdiv(problem.tokens, tiles.tokens)
     volume = problem.tokens / token_steps * tiling.round_up(tiles.size, _MXU) * tiles.classes
     mxu = 2 * tpu_config.mxu_passes(problem) * volume / chip.info.bf16_ops_per_second
     overhead = (rates.step_cycles + products * rates.stretch_cycles) / rates.hertz
-    copies = moved_bytes / chip.sustained_bytes_per_second
-    steps = pl.cdiv(size, tiles.size) * token_steps
-    blocks_in_slab = 8  # Each slab waits for its first copies.
-    return steps * max(mxu + overhead, copies) + copies / blocks_in_slab
+    copies, result = step_bytes / chip.sustained_bytes_per_second, result_bytes / chip.sustained_bytes_per_second
+    # Copies run only one step ahead, so a block of the result has just that step's slack to hide in.
+    block = (depth - 1) * max(mxu + overhead, copies) + max(mxu + overhead, copies + result)
+    steps = pl.cdiv(size, tiles.size) * token_steps * _blocks_in_slab(problem, tiles.classes)
+    return steps / depth * block / chip.info.num_cores + copies + result  # The first and last copies overlap nothing.
+
+
+def _blocks_in_slab(problem: Problem, classes: int) -> int:
+    return pl.cdiv(min(tpu_config.slab_classes(problem), problem.classes), classes)
 
 
 def _converted_bytes(problem: Problem) -> int:
@@ -76,16 +89,18 @@ def for_kernel(problem: Problem, size: int, classes: int, height: int, tied: boo
         values = itemsize * tiles.tokens * tiles.rows + _converted_bytes(problem) * operands + 8 * tiles.rows * columns
 
         def operations(tokens: int, rows: int) -> float:
-            loaded = tokens * (2 * rows + columns) * tpu_config.operand_operations(problem)  # One side is transposed.
-            return (loaded + 10 * rows * columns) / REGISTER
+            loaded = tokens * (1.5 * rows + columns) * tpu_config.operand_operations(problem)  # One side is transposed.
+            return (loaded + 7 * rows * columns) / REGISTER
 
         code = operations(tiles.tokens, tiles.rows) + operations(height, min(tiles.rows, _MXU))
         return blocks + values <= problem.chip.vmem_budget - SPARE_VMEM and code <= MOST_OPERATIONS
 
     def seconds(tiles: ProductTiles) -> float:
-        moved = itemsize * tiles.tokens * (tiles.size + classes) + 2 * tiles.size * classes * tiles.tokens / problem.tokens
-        sums = 1 + 64 / tiles.tokens  # They are loaded and stored at each step.
-        return sums * _seconds(problem, size, tiles, rows_and_columns(tiles.size)[0] // tiles.rows, moved)
+        products = rows_and_columns(tiles.size)[0] // tiles.rows
+        step_bytes = itemsize * tiles.tokens * (tiles.size + classes)
+        depth = pl.cdiv(problem.tokens, tiles.tokens)
+        sums = 1 + 600 * problem.chip.rates.exposed_share / tiles.tokens  # They are loaded and stored at each step.
+        return sums * _seconds(problem, size, tiles, products, step_bytes, 2 * tiles.size * classes, depth)
 
     choices = (
         ProductTiles(tokens, own, classes, rows)
@@ -107,13 +122,13 @@ def for_hidden(problem: Problem, size: int, kernel_itemsize: int, classes: int, 
         blocks = 2 * copied(tiles) + 16 * tiles.tokens * tiles.size  # The earlier total and the new, twice each.
         operands = classes * (tiles.rows + tiles.size)
         values = _converted_bytes(problem) * operands + 8 * tiles.rows * tiles.size
-        code = (operands * tpu_config.operand_operations(problem) + 9 * tiles.rows * tiles.size) / REGISTER
+        code = (operands * tpu_config.operand_operations(problem) + 7 * tiles.rows * tiles.size) / REGISTER
         return blocks + values <= problem.chip.vmem_budget - SPARE_VMEM and code <= MOST_OPERATIONS
 
     def seconds(tiles: ProductTiles) -> float:
-        return _seconds(problem, size, tiles, tiles.tokens // tiles.rows, copied(tiles) + tiles.tokens * tiles.size)
+        return _seconds(problem, size, tiles, tiles.tokens // tiles.rows, copied(tiles), 8 * tiles.tokens * tiles.size, _blocks_in_slab(problem, classes))
 
-    most_rows = 512  # More would skip fewer masked tokens.
+    most_rows = 1024  # More would skip fewer masked tokens.
     choices = (
         ProductTiles(tokens, own, classes, rows)
         for tokens, own in itertools.product(_token_blocks(problem, height), _sizes(size))
