@@ -47,6 +47,11 @@ def training_step(spec, inputs, wrt=None, **options):
     return functools.partial(call.with_gradients, wrt=wrt), arrays
 
 
+def floats_of(outputs):
+    """The output that has a gradient. Any indices come before it."""
+    return jax.tree.leaves(outputs, is_leaf=lambda x: not isinstance(x, tuple))[-1]
+
+
 def equations(function, *args):
     """Every equation that `function` traces to, however deeply nested."""
     return list(walker.equations(jax.make_jaxpr(function)(*args)))

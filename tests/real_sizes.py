@@ -66,7 +66,8 @@ def _options(name, inputs, shape):
         }
     if name == "distillation_loss":
         soft = {"beta": 0.5, "student_soft_cap": 30.0, "teacher_soft_cap": 30.0, "student_bias": floats(shape[-1])}
-        return soft | {"labels": jax.ShapeDtypeStruct(shape[:1], jnp.int32)}
+        return soft | {"labels": jax.ShapeDtypeStruct(shape[:1], jnp.int32), "scratch_bytes": 2**30}
     if "kernel" in inputs and "hidden" in inputs:
-        return {"soft_cap": 30.0, "bias": floats(inputs["kernel"].shape[1])}
+        scratch = {} if name == "linear_top_k" else {"scratch_bytes": 2**30}
+        return {"soft_cap": 30.0, "bias": floats(inputs["kernel"].shape[1])} | scratch
     return {}

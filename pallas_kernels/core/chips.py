@@ -131,8 +131,6 @@ class Card(NamedTuple):
     processors: int  # Streaming multiprocessors.
 
 
-STEP_SECONDS = 0.35e-6  # The fixed cost of a grid step: the figure in common use, which no primary source confirms.
-
 CPU_ULPS = Ulps(exp=1.5, exp2=68.5, expm1=6.5, log=1.5, log1p=3, logistic=2.5, tanh=5, reciprocal=0.5)
 # Tensor cores truncate their sum after every 16 products; see `analysis/numerics/h100_rounding.py`.
 GPU_ULPS = Ulps(exp=2, exp2=69, expm1=1.5, log=1, log1p=1, logistic=4, tanh=5.5, reciprocal=1, truncation=0.5 / 16)

@@ -1,6 +1,7 @@
 """Idioms for kernel bodies."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,21 +12,30 @@ from pallas_kernels.core.types import Index, Ref
 from pallas_kernels.pallas import tiling
 
 
-def loop(stop: Index, body: Callable[[jax.Array], None], start: Index = 0, unroll: int = 1) -> None:
-    """Runs `body(i)` for i from `start` up to `stop`. Unlike `pl.loop`'s, the index is int32 in x64 mode too.
+T = TypeVar("T")
 
-    To `unroll`, both ends must be static multiples of that.
-    """
-    if unroll > 1:  # Mosaic unrolls only whole loops.
 
-        def one_turn(turn: jax.Array) -> None:
-            lax.fori_loop(0, unroll, lambda i, _: body(turn * unroll + jnp.int32(i)), None, unroll=True)
-
-        loop(stop // unroll, one_turn, start // unroll)
-    elif isinstance(stop, int) and stop == 1:
+def loop(stop: Index, body: Callable[[jax.Array], None], start: Index = 0) -> None:
+    """Runs `body(i)` for i from `start` up to `stop`. Unlike `pl.loop`'s, the index is int32 in x64 mode too."""
+    if isinstance(stop, int) and stop == 1:
         body(jnp.int32(0))
     else:
         lax.fori_loop(jnp.int32(start), jnp.int32(stop), lambda i, _: body(i), None)
+
+
+def fold(count: int, body: Callable[[jax.Array, T], T], carry: T, unroll: int = 1) -> T:
+    """Folds `body(i, carry)` over i up to `count`, with `unroll` of them in each turn. Mosaic unrolls only whole loops."""
+
+    def one_turn(turn: Index, carry: T) -> T:
+        return lax.fori_loop(0, unroll, lambda i, x: body(turn * unroll + jnp.int32(i), x), carry, unroll=True)
+
+    turns = count // unroll if unroll > 1 else 0
+    for start, stop, step in ((0, turns, one_turn), (turns * unroll, count, body)):
+        if stop - start == 1:
+            carry = step(jnp.int32(start), carry)
+        elif start < stop:
+            carry = lax.fori_loop(jnp.int32(start), jnp.int32(stop), step, carry)
+    return carry
 
 
 def tile_slice(index: Index, size: int) -> pl.Slice:

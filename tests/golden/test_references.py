@@ -7,17 +7,17 @@ import pytest
 from pallas_kernels import FP32
 from pallas_kernels.analysis.numerics import tolerance
 from pallas_kernels.core import calls, chips
-from tests.helpers import every_kernel, small_inputs
+from tests.helpers import every_kernel, floats_of, small_inputs
 
 
 @pytest.mark.slow
 @every_kernel
 def test_reference_matches_float64(spec):
-    call, arrays = calls.bind(spec.reference, small_inputs(spec, "float32"))
+    call, arrays = calls.bind(lambda **x: floats_of(spec.reference(**x)), small_inputs(spec, "float32"))
     oracle = calls.BoundFunction(spec.oracle, call.static)
     exact = {name: np.asarray(x, np.float64 if calls.is_float(x) else None) for name, x in arrays.items()}
     rng = np.random.default_rng(0)
-    expected = oracle(exact)
+    expected = floats_of(oracle(exact))
     cotangent = rng.standard_normal(expected.shape).astype(np.float32)
     derive = jax.jit(
         lambda *args: tolerance.derive(call.with_gradients, args, FP32, chips.CPU_ULPS, tolerance.Rounding())
@@ -28,7 +28,7 @@ def test_reference_matches_float64(spec):
     for name, found in gradients.items():
         gradient = np.asarray(found.value)
         step = 1e-6 * exact[name] * rng.standard_normal(gradient.shape)
-        ahead, behind = (oracle(exact | {name: exact[name] + sign * step}) for sign in (1, -1))
+        ahead, behind = (floats_of(oracle(exact | {name: exact[name] + sign * step})) for sign in (1, -1))
         slope = np.vdot(cotangent, ahead - behind) / 2
         room = np.sum(np.asarray(found.tolerance()) * np.abs(step))
         assert abs(np.vdot(gradient, step) - slope) <= room < abs(slope) / 10, name

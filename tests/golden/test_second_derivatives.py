@@ -7,7 +7,7 @@ import pytest
 
 from pallas_kernels.core import calls
 from pallas_kernels.ops.registry import KERNELS
-from tests.helpers import every_implementation, every_kernel, skip_unless_offered, small_inputs, without_gpu
+from tests.helpers import every_implementation, every_kernel, floats_of, skip_unless_offered, small_inputs, without_gpu
 from tests.ops.attention.cases import EVERY_OPTION
 from tests.ops.fused_loss.cases import CASES as FUSED
 
@@ -62,7 +62,7 @@ def test_and_so_with_every_option(name):
 def test_a_hessian_raises(spec, implementation):
     call, arrays = calls.bind(spec.function, small_inputs(spec, "float32"), implementation=implementation)
     x = arrays[spec.operands[0]]
-    gradient = jax.grad(lambda x: call(arrays | {spec.operands[0]: x}).sum())
+    gradient = jax.grad(lambda x: floats_of(call(arrays | {spec.operands[0]: x})).sum())
     with pytest.raises(NotImplementedError, match="no second derivative in their own arguments"):
         jax.eval_shape(jax.grad(lambda x: jnp.square(gradient(x)).sum()), x)
     with pytest.raises(TypeError, match="forward-mode"):

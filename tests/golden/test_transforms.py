@@ -41,7 +41,8 @@ def shard_map_of_scan_of_vmap_of_remat(spec, mesh, implementation, check_vma=Tru
             return lax.map(jax.vmap(remat(lambda own: call(own | shared))), stacked)
 
         specs = {"in_specs": (jax.P("devices"), jax.P()), "out_specs": jax.P("devices")}
-        return jax.shard_map(local, mesh=mesh, check_vma=check_vma, **specs)(stacked, shared)[-1, -1]
+        outputs = jax.shard_map(local, mesh=mesh, check_vma=check_vma, **specs)(stacked, shared)
+        return jax.tree.map(lambda x: x[-1, -1], outputs)
 
     return transformed
 

@@ -60,6 +60,6 @@ def test_control_is_caught(spec, control, implementation):
 @every_kernel
 def test_zeros_do_not_pass_for_any_gradient(spec):
     def zeros(**inputs):
-        return jnp.zeros_like(jax.eval_shape(*calls.bind(spec.function, inputs)))
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(*calls.bind(spec.function, inputs)))
 
     assert min(check.budget_used for check in verdicts.compare(spec, small_inputs(spec), zeros).checks) > 10

@@ -13,6 +13,9 @@ _STATIC_VALUES = {
     "local_window_size": (100, (40, 7)),
     "num_classes": (555,),
     "reduction": ("row_mean",),
+    "scratch_bytes": (2**17, 2**30),
+    "tail": ("bucket", "renormalize"),
+    "k": (1, 130),
 }
 _DTYPES = {Kind.FLOATS: jnp.float32, Kind.INTEGERS: jnp.int32, Kind.MASK: jnp.bool_, Kind.SCALAR: jnp.float32}
 _SAME_AXIS = {"all_keys": "keys"}  # On one device.

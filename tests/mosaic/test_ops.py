@@ -12,7 +12,7 @@ from tests.mosaic import options, tools
 pytestmark = pytest.mark.mosaic
 
 MOST_OPERATIONS = 40_000  # Users wait for the compiler too.
-_OVERSIZED = ("grouped_dense", "matmul", "linear_cross_entropy", "distillation_loss", "topk_distillation_loss")
+_OVERSIZED = ("grouped_dense", "matmul")
 
 
 def verdicts(spec, calls, on, wrt=None):

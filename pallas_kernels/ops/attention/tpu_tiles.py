@@ -25,7 +25,7 @@ from pallas_kernels.ops.attention import masks
 from pallas_kernels.ops.attention.math import Tile, score_tile
 from pallas_kernels.ops.attention.tpu_blocks import BlockIndex, Blocks, Inputs, KeyRanges
 from pallas_kernels.pallas import tiling
-from pallas_kernels.pallas.loops import loop, tile_slice
+from pallas_kernels.pallas.loops import fold, loop, tile_slice
 
 
 class TileIndex(NamedTuple):
@@ -134,10 +134,10 @@ def for_each_tile(
         entry = blocks.query_block_entry(block.example, block.queries) * blocks.query_tiles_per_block + query_tile
 
         def over_heads(key_tile: Index, is_edge: bool) -> None:
-            def one_head(head: Index) -> None:
+            def one_head(head: Index, _: None) -> None:
                 body(TileView(blocks, ranges, refs, block, TileIndex(head, query_tile, key_tile), is_edge))
 
-            loop(config.heads, one_head, unroll=heads_per_turn)
+            fold(config.heads, one_head, None, unroll=heads_per_turn)
 
         def one_key_tile(key_tile: Index) -> None:
             first_key = block_first_key + key_tile * tile_keys

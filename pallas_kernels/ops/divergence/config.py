@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from jax.experimental import pallas as pl
 
-from pallas_kernels.core import chips
 from pallas_kernels.core.chips import Chip
 from pallas_kernels.core.types import ShapeAndDtype
 from pallas_kernels.pallas import tiling
 from pallas_kernels.pallas.tiling import LANES, MIB, SUBLANES
 
 _MOST_ROWS = 512
-_INTERMEDIATES = 6 * MIB  # VMEM kept free for the values of one chunk.
+_STRETCHES = 4  # Of straight-line code in a step, outside its loops.
+_INTERMEDIATES = 12 * MIB  # VMEM kept free for the values of one chunk.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,8 +24,8 @@ class DivergenceConfig:
 
     Attributes:
       rows: the rows of a block in the forward pass, a multiple of 8.
-      classes: its classes, a multiple of 128. The logits forms read their inputs once if this covers a whole row, and
-        once for each pass if it does not.
+      classes: its classes, a multiple of 128. `jsd` reads its inputs once if this covers a whole row, and
+        twice if it does not.
       backward_rows: the rows of a block in the backward pass.
       backward_classes: its classes.
     """
@@ -39,8 +39,8 @@ class DivergenceConfig:
         tiling.check_multiples(self, rows=SUBLANES, classes=LANES, backward_rows=SUBLANES, backward_classes=LANES)
 
 
-def _default(inputs: Sequence[ShapeAndDtype], chip: Chip, whole_rows: bool, most_bytes: int) -> DivergenceConfig:
-    """Blocks of up to `most_bytes`; or of whole rows, if the forward pass wants them and they fit.
+def _block(inputs: Sequence[ShapeAndDtype], chip: Chip, most_bytes: int, whole_rows: bool = False) -> tuple[int, int]:
+    """The rows and classes of a block of up to `most_bytes`; or of whole rows, if those are wanted and fit.
 
     The first block's copy and the last one's arithmetic overlap nothing, while each step has a fixed cost. Blocks
     near the geometric mean of the traffic and of that cost's worth of bytes balance the two.
@@ -51,7 +51,8 @@ def _default(inputs: Sequence[ShapeAndDtype], chip: Chip, whole_rows: bool, most
     fewest_rows = tiling.sublanes(*(x.dtype for x in inputs))
     pair_bytes = sum(map(tiling.loaded_itemsize, inputs))
 
-    step_bytes = chip.info.mem_bw_bytes_per_second * chips.STEP_SECONDS
+    step_seconds = (chip.rates.step_cycles + _STRETCHES * chip.rates.stretch_cycles) / chip.rates.hertz
+    step_bytes = chip.sustained_bytes_per_second * step_seconds
     balanced_bytes = math.isqrt(int(rows * width * pair_bytes * step_bytes) // chip.info.num_cores)
     block_elements = min(max(balanced_bytes, MIB), most_bytes) // pair_bytes
 
@@ -62,17 +63,18 @@ def _default(inputs: Sequence[ShapeAndDtype], chip: Chip, whole_rows: bool, most
 
     two_buffers_of_whole_rows = 2 * fewest_rows * width * pair_bytes
     takes_whole_rows = whole_rows and two_buffers_of_whole_rows + _INTERMEDIATES <= chip.vmem_budget
-    return DivergenceConfig(height, width if takes_whole_rows else slice_width, height, slice_width)
+    return height, width if takes_whole_rows else slice_width
 
 
 def for_tpu(inputs: Sequence[ShapeAndDtype], chip: Chip, whole_rows: bool) -> DivergenceConfig:
-    """The backward pass has two buffers for the inputs and two for their gradients, which may be twice as wide."""
-    return _default(inputs, chip, whole_rows, chip.vmem_budget // 6)
+    """Each pass has two buffers for the inputs. The backward one has two for their gradients, maybe twice as wide."""
+    room = chip.vmem_budget - _INTERMEDIATES
+    return DivergenceConfig(*_block(inputs, chip, room // 2, whole_rows), *_block(inputs, chip, room // 6))
 
 
 def for_interpreter(inputs: Sequence[ShapeAndDtype], chip: Chip, whole_rows: bool) -> DivergenceConfig:
     """It slows down once a block is out of the CPU's cache."""
-    return _default(inputs, chip, whole_rows, 2 * MIB)
+    return DivergenceConfig(*_block(inputs, chip, 2 * MIB, whole_rows), *_block(inputs, chip, 2 * MIB))
 
 
 def for_gpu(*_: object) -> DivergenceConfig:

@@ -41,7 +41,7 @@ def _call(program: Program, inputs: Sequence[jax.Array], row: PyTree, *, block: 
     grid = pl.cdiv(rows, block.rows), pl.cdiv(classes, block.classes)
 
     def kernel(in_refs: Sequence[Ref], row_ref: Ref, out_refs: Sequence[Ref], totals_ref: Ref) -> None:
-        sweep = BlockSweep(in_refs, out_refs, classes, program.cost[0], backend.chip)
+        sweep = BlockSweep(in_refs, out_refs, classes, program.cost[0], backend)
         totals = program.run(sweep, columns.apart(None if row_ref is None else row_ref[...].T, row))
         if totals_ref is not None:
             totals_ref[...] = columns.as_rows(totals)

@@ -12,29 +12,30 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, PyTree
 
-from pallas_kernels.core.chips import Chip
+from pallas_kernels.core.backend import Backend
 from pallas_kernels.core.types import Ref, Shape
 from pallas_kernels.numerics import softmax
 from pallas_kernels.numerics.softmax import Over
 from pallas_kernels.ops.divergence.sweep import Out
-from pallas_kernels.pallas.loops import tile_slice
+from pallas_kernels.pallas.loops import fold, tile_slice
 from pallas_kernels.pallas.tiling import LANES, SUBLANES
 
 Combine = Callable[[jax.Array, jax.Array], jax.Array]
 
-# Each turn of a loop fills and drains the units, which takes over a hundred cycles. So a turn does as much as it can,
-# short of making the kernel slow to compile.
-_CHUNK_OPERATIONS = 22_000
-_MOST_REGISTERS = 768  # Of a chunk, whose intermediate values take VMEM.
+_CHUNK_REGISTERS = 128  # Enough independent work to fill the vector unit's pipeline.
+# Each turn of a loop fills and drains the units, which takes over a hundred cycles. So a turn takes several chunks, as
+# many as will not make the kernel slow to compile.
+_TURN_OPERATIONS = 20_000
+_MAXIMA_REGISTERS = 1024  # In a turn of the pass that takes the maxima.
 
 
-def _fold(x: Float[Array, "rows width"], combine: Combine) -> Float[Array, "rows 128"]:
+def _to_one_register(x: Float[Array, "rows width"], combine: Combine) -> Float[Array, "rows 128"]:
     """Combines a row's registers into one."""
     registers = x.shape[1] // LANES
     if registers == 1:
         return x
     half = registers // 2 * LANES
-    folded = _fold(combine(x[:, :half], x[:, half : 2 * half]), combine)
+    folded = _to_one_register(combine(x[:, :half], x[:, half : 2 * half]), combine)
     return combine(folded, x[:, 2 * half :]) if registers % 2 else folded
 
 
@@ -46,29 +47,30 @@ class BlockSweep:
 
     lanes: Over | None = softmax.LAST_AXIS
 
-    def __init__(self, in_refs: Sequence[Ref], out_refs: Sequence[Ref], classes: int, cost: int, chip: Chip) -> None:
+    def __init__(
+        self, in_refs: Sequence[Ref], out_refs: Sequence[Ref], classes: int, cost: int, backend: Backend
+    ) -> None:
         """`cost` is the program's vector operations per class."""
         self._in_refs = in_refs
         self._out_refs = out_refs
         self._classes = classes
-        self._chip = chip
+        self._cost = cost
+        self._backend = backend
         self._rows, self._width = in_refs[0].shape
 
-        # The last block is the shortest. Its last register is left to the tail, which gives the loop its first totals.
-        always_valid = (classes - 1) % self._width // LANES
-        most = max(min(_CHUNK_OPERATIONS // cost, _MOST_REGISTERS) * SUBLANES // self._rows, 1)
-        self._chunks = pl.cdiv(always_valid, most)
-        self._chunk_width = always_valid // max(self._chunks, 1) * LANES
+        self._chunk_width = max(_CHUNK_REGISTERS * SUBLANES // self._rows, 1) * LANES
+        # The last block is the shortest. Its last class is left to the tail, which gives the loop its first totals.
+        self._chunks = (classes - 1) % self._width // self._chunk_width
         self._tail_start = self._chunks * self._chunk_width
 
     def maxima(self) -> tuple[jax.Array, ...]:
-        has_bf16_arithmetic = self._chip.info.generation >= 6
+        has_bf16_arithmetic = self._backend.chip.info.generation >= 6
 
         def visit(columns: pl.Slice, is_tail: bool) -> PyTree:
             chunks = [ref[:, columns] for ref in self._in_refs]
             return tuple(x if has_bf16_arithmetic and not is_tail else x.astype(jnp.float32) for x in chunks)
 
-        return self._reduce(visit, jnp.maximum, -jnp.inf)
+        return self._reduce(visit, jnp.maximum, -jnp.inf, _MAXIMA_REGISTERS)
 
     def __call__(self, step: Callable[..., Out], row: PyTree) -> PyTree:
         registers = jax.tree.map(lambda x: jnp.broadcast_to(x, (self._rows, LANES)), row)
@@ -80,20 +82,25 @@ class BlockSweep:
                 ref[:, columns] = x.astype(ref.dtype)
             return out.totals
 
-        return self._reduce(visit, jnp.add, 0.0)
+        return self._reduce(visit, jnp.add, 0.0, _TURN_OPERATIONS // self._cost)
 
-    def _reduce(self, visit: Callable[[pl.Slice, bool], PyTree], combine: Combine, identity: float) -> PyTree:
+    def _reduce(
+        self, visit: Callable[[pl.Slice, bool], PyTree], combine: Combine, identity: float, turn_registers: int
+    ) -> PyTree:
         """Combines what `visit(columns, is_tail)` gives for each chunk, into float32 [rows, 128]."""
 
         def folded(terms: PyTree) -> PyTree:
-            return jax.tree.map(lambda x: _fold(x, combine).astype(jnp.float32), terms)
+            return jax.tree.map(lambda x: _to_one_register(x, combine).astype(jnp.float32), terms)
 
         def add_chunk(i: jax.Array, totals: PyTree) -> PyTree:
             return jax.tree.map(combine, totals, folded(visit(tile_slice(i, self._chunk_width), False)))
 
         tail = visit(pl.ds(self._tail_start, self._width - self._tail_start), True)
         totals = folded(jax.tree.map(lambda x: jnp.where(self._is_in_array(x.shape), x, identity), tail))
-        return lax.fori_loop(jnp.int32(0), jnp.int32(self._chunks), add_chunk, totals) if self._chunks else totals
+        # The interpreter would only take longer to compile.
+        most = 1 if self._backend.implementation == "interpret" else max(turn_registers // _CHUNK_REGISTERS, 1)
+        unroll = min(range(1, most + 1), key=lambda n: sum(divmod(self._chunks, n)))  # The fewest turns.
+        return fold(self._chunks, add_chunk, totals, unroll)
 
     def _is_in_array(self, tail_shape: Shape) -> jax.Array:
         first_class = pl.program_id(1) * self._width + self._tail_start

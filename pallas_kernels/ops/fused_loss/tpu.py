@@ -88,7 +88,9 @@ class _Backward:
             return added, out.states
 
         # A slab's sums for the bias run past its classes, with zeros.
-        with_room = [x if x.bias is None else x._replace(bias=jnp.pad(x.bias, ((0, 0), (0, slab_classes)))) for x in gradients]
+        with_room = [
+            x if x.bias is None else x._replace(bias=jnp.pad(x.bias, ((0, 0), (0, slab_classes)))) for x in gradients
+        ]
         added, states = lax.scan(one_slab, vma.vary_over(with_room, vma.varying_axes(batch)), slabs)
         without_room = (x if x.bias is None else x._replace(bias=x.bias[:, :-slab_classes]) for x in added)
         return Walked(None, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), states), (), tuple(without_room))

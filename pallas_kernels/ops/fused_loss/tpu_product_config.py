@@ -84,7 +84,9 @@ def for_kernel(problem: Problem, size: int, classes: int, height: int, tied: boo
 
     def fits(tiles: ProductTiles) -> bool:
         _, columns = rows_and_columns(tiles.size)
-        blocks = 2 * itemsize * tiles.tokens * (tiles.size + classes) + 12 * tiles.size * classes  # The sum, and 2 outputs.
+        blocks = (
+            2 * itemsize * tiles.tokens * (tiles.size + classes) + 12 * tiles.size * classes
+        )  # The sum, and 2 outputs.
         operands = tiles.tokens * (tiles.rows + columns)
         values = itemsize * tiles.tokens * tiles.rows + _converted_bytes(problem) * operands + 8 * tiles.rows * columns
 
@@ -126,7 +128,15 @@ def for_hidden(problem: Problem, size: int, kernel_itemsize: int, classes: int, 
         return blocks + values <= problem.chip.vmem_budget - SPARE_VMEM and code <= MOST_OPERATIONS
 
     def seconds(tiles: ProductTiles) -> float:
-        return _seconds(problem, size, tiles, tiles.tokens // tiles.rows, copied(tiles), 8 * tiles.tokens * tiles.size, _blocks_in_slab(problem, classes))
+        return _seconds(
+            problem,
+            size,
+            tiles,
+            tiles.tokens // tiles.rows,
+            copied(tiles),
+            8 * tiles.tokens * tiles.size,
+            _blocks_in_slab(problem, classes),
+        )
 
     most_rows = 1024  # More would skip fewer masked tokens.
     choices = (

@@ -39,7 +39,9 @@ def _divmod(i: Index, n: int) -> tuple[jax.Array, jax.Array]:
     return lax.div(i, jnp.int32(n)), lax.rem(i, jnp.int32(n))
 
 
-def kernel_gradient(plan: Plan, n: int, batch: Batch, dz: jax.Array, slab: Slab, classes: int, into: jax.Array) -> jax.Array:
+def kernel_gradient(
+    plan: Plan, n: int, batch: Batch, dz: jax.Array, slab: Slab, classes: int, into: jax.Array
+) -> jax.Array:
     """`into`, with hiddenᵀ · dz for the slab's classes, of which a block has `classes`. `n` is the head's number."""
     options, hidden = plan.heads[n], batch.heads[n].hidden
     height = plan.config.compute_tokens
@@ -56,7 +58,9 @@ def kernel_gradient(plan: Plan, n: int, batch: Batch, dz: jax.Array, slab: Slab,
             def add_rows(i: jax.Array) -> None:
                 part = tile_slice(i, rows)
                 own_classes, own_size = options.kernel_order(part, slice(None))
-                own = projection.kernel_gradient(plan, options, hidden_ref[tokens, own_size], dz_ref[tokens, own_classes])
+                own = projection.kernel_gradient(
+                    plan, options, hidden_ref[tokens, own_size], dz_ref[tokens, own_classes]
+                )
                 total = jnp.where(is_first, 0, sum_ref[part, :]) + own
                 sum_ref[part, :] = total
                 if plan.classes % classes:  # No `dz` may have been written for the padding.
@@ -78,7 +82,10 @@ def kernel_gradient(plan: Plan, n: int, batch: Batch, dz: jax.Array, slab: Slab,
             @pl.when(~is_whole)
             def tile_by_tile() -> None:
                 rows = math.gcd(block_shape[0], 256)
-                loop(pl.cdiv(unmasked, jnp.int32(height)), lambda i: add(tile_slice(i, height), (step == 0) & (i == 0), rows))
+                loop(
+                    pl.cdiv(unmasked, jnp.int32(height)),
+                    lambda i: add(tile_slice(i, height), (step == 0) & (i == 0), rows),
+                )
 
     def out_index(i: Index, _: Index, table: _Table) -> tuple[jax.Array, jax.Array]:
         of_classes, of_size = _divmod(i, across)
@@ -109,10 +116,14 @@ def kernel_gradient(plan: Plan, n: int, batch: Batch, dz: jax.Array, slab: Slab,
     return gradient
 
 
-def hidden_gradient(plan: Plan, n: int, batch: Batch, dz: jax.Array, slab: Slab, classes: int, total: jax.Array) -> jax.Array:
+def hidden_gradient(
+    plan: Plan, n: int, batch: Batch, dz: jax.Array, slab: Slab, classes: int, total: jax.Array
+) -> jax.Array:
     """`total`, with dz · kernelᵀ added to its first share. Before the very first slab it may hold anything."""
     options, weights, shape = plan.heads[n], batch.heads[n].kernel, plan.problem.heads[n]
-    tiles = tpu_product_config.for_hidden(plan.problem, shape.size, shape.kernel_itemsize, classes, plan.config.compute_tokens)
+    tiles = tpu_product_config.for_hidden(
+        plan.problem, shape.size, shape.kernel_itemsize, classes, plan.config.compute_tokens
+    )
     across = pl.cdiv(shape.size, tiles.size)
 
     def kernel(table: _Table, total_ref: Ref, dz_ref: Ref, weights_ref: Ref, sum_ref: Ref) -> None:

@@ -241,7 +241,9 @@ class _Kernel:
         for total, sums in zip(inputs.totals, outputs.hidden_sums, strict=True):
             if total is not None:
                 has_earlier_slabs = table.first_tile[0] > 0
-                pl.when(has_earlier_slabs & (step < self.launch.pieces))(functools.partial(_add_piece, sums, total, step))
+                pl.when(has_earlier_slabs & (step < self.launch.pieces))(
+                    functools.partial(_add_piece, sums, total, step)
+                )
         if self.plan.classes % self.launch.width and jax.tree.leaves(outputs.hidden_sums):
             pl.when(self._tile_number(core, step, table) == self.last_tile)(lambda: self._clear_padding(inputs.heads))
         for ref in jax.tree.leaves(outputs.bias_sums):

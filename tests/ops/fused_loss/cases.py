@@ -6,6 +6,7 @@ import numpy as np
 from pallas_kernels.ops.registry import KERNELS
 
 CE, DISTIL, TOP_K = (KERNELS[name] for name in ("linear_cross_entropy", "distillation_loss", "topk_distillation_loss"))
+LOG_PROBS, RANKING = KERNELS["token_log_probs"], KERNELS["linear_top_k"]
 RNG, TILES, INF = np.random.default_rng(0), CE.small_config, np.inf
 
 
@@ -58,5 +59,17 @@ CASES = {
             )
         }
         | {"teacher_log_probs": np.append(normal(2, 20, 9), np.full((2, 20, 1), -INF, np.float32), 2)},
+    ),
+}
+
+HEAD = {"hidden": HIDDEN, "kernel": padded(normal(300, 16), 384, 0), "tied": True, "bias": padded(MASKED, 384, 0)}
+HEAD |= {"soft_cap": 9.0, "temperature": np.float32(0.8), "num_classes": 300}
+CASES |= {
+    "log-probabilities and entropy": (LOG_PROBS, HEAD | {"tokens": LABELS, "where": WHERE, "return_entropy": True}),
+    "a teacher's top k": (RANKING, HEAD | {"k": 5, "where": WHERE & (LABELS >= 0)}),
+    "JSD with a bucket": (
+        TOP_K,
+        CASES["top k with padding"][1]
+        | {"tail": "bucket", "beta": 0.7, "teacher_log_probs": CASES["top k with padding"][1]["teacher_log_probs"] - 4},
     ),
 }

@@ -1,6 +1,7 @@
 """The arguments, combined, and the inputs on which other libraries have gone wrong."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +36,7 @@ def test_matches_reference(name, implementation):
     check(*CASES[name], implementation=implementation, config=TILES)
 
 
-@pytest.mark.parametrize(("name", "on"), list(zip(CASES, chips.TPUS, strict=True)))
+@pytest.mark.parametrize(("name", "on"), list(zip(CASES, itertools.cycle(chips.TPUS))))
 def test_preflight_and_audit(name, on):
     step = training_step(*CASES[name])
     assert pk.preflight(*step, on=on).findings == pk.audit(*step, on=on).findings == []
