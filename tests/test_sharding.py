@@ -61,7 +61,9 @@ CASES = {
         {"labels": LABELS, "num_classes": 500, "label_smoothing": 0.1, "soft_cap": 9.0},
     ),
     "distillation_loss": ((40, 16, 24, 600), LOSS, {"labels": LABELS, "hard_weight": 0.2, "reduction": "row_mean"}),
-    "topk_distillation_loss": ((40, 16, 600, 8), LOSS, {}),
+    "topk_distillation_loss": ((40, 16, 600, 8), LOSS, {"tail": "renormalize", "beta": 0.5}),
+    "token_log_probs": ((40, 16, 600), LOSS, {"tokens": LABELS, "return_entropy": True, "scratch_bytes": 2**20}),
+    "linear_top_k": ((40, 16, 600, 8), LOSS, {"num_classes": 455}),
 }
 
 

@@ -70,10 +70,11 @@ def x_minus_log1p(x: jax.Array) -> jax.Array:
     return s * (x - 2 * square * polynomial(_ATANH_REST, square))
 
 
-def log_near_one(x: jax.Array, ulps: Ulps) -> jax.Array:
-    """log(x), which near 1 has none of the error of the chip's exp."""
-    excess = x - 1
-    return jnp.where(jnp.abs(excess) < 0.5, excess - x_minus_log1p(excess), log(x, ulps))
+def log_of_ratio(a: jax.Array, b: jax.Array, ulps: Ulps) -> jax.Array:
+    """log(a/b). Where they are close it has none of the error of the chip's exp, and where they are equal it is 0."""
+    inverse = reciprocal(b)
+    excess = (a - b) * inverse
+    return jnp.where(jnp.abs(excess) < 0.5, excess - x_minus_log1p(excess), log(a * inverse, ulps))
 
 
 def two_difference(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -55,8 +55,8 @@ class Pair(NamedTuple):
 
     @classmethod
     def of(cls, q: Softmax, p: Softmax, ulps: Ulps) -> "Pair":
-        ratio = p.sum * elementary.reciprocal(jnp.maximum(q.sum, 1))  # A q with every class masked has no mass.
-        return cls(q, p, elementary.log_near_one(ratio, ulps))
+        q_sum = jnp.maximum(q.sum, 1)  # A q with every class masked has no mass.
+        return cls(q, p, elementary.log_of_ratio(p.sum, q_sum, ulps))
 
     @classmethod
     def merged(cls, q: Softmax, p: Softmax, scale: Scale | None, over: Over, ulps: Ulps) -> "Pair":

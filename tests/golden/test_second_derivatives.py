@@ -14,7 +14,11 @@ from tests.ops.fused_loss.cases import CASES as FUSED
 
 def weighted_slopes(function, inputs, **options):
     """The derivative in w of ⟨grad Σ w·outputs, direction⟩, where w is nearly all 0."""
-    call, arrays = calls.bind(function, inputs, **options)
+
+    def differentiable(**inputs):
+        return [x for x in jax.tree.leaves(function(**inputs)) if calls.is_float(x)]
+
+    call, arrays = calls.bind(differentiable, inputs, **options)
     floats = {name: x for name, x in arrays.items() if not isinstance(x, tuple) and calls.is_float(x)}
     rng = np.random.default_rng(0)
     direction = jax.tree.map(lambda x: rng.standard_normal(x.shape).astype(x.dtype), floats)

@@ -61,8 +61,8 @@ def _seconds(
     copies, result = step_bytes / chip.sustained_bytes_per_second, result_bytes / chip.sustained_bytes_per_second
     # Copies run only one step ahead, so a block of the result has just that step's slack to hide in.
     block = (depth - 1) * max(mxu + overhead, copies) + max(mxu + overhead, copies + result)
-    steps = pl.cdiv(size, tiles.size) * token_steps * _blocks_in_slab(problem, tiles.classes)
-    return steps / depth * block / chip.info.num_cores + copies + result  # The first and last copies overlap nothing.
+    steps = pl.cdiv(size, tiles.size * chip.info.num_cores) * token_steps * _blocks_in_slab(problem, tiles.classes)
+    return steps / depth * block + copies + result  # The first and last copies overlap nothing.
 
 
 def _blocks_in_slab(problem: Problem, classes: int) -> int:

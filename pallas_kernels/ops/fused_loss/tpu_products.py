@@ -1,8 +1,8 @@
 """The ordinary products that turn one slab's `dz` into gradients on a TPU.
 
-In both, the grid is (blocks of the result, blocks of the axis that is summed), and a block's float32 sum stays in VMEM.
-The result overwrites the gradient so far, and masked tokens are skipped. Neither branches for its first or last step, so
-that the work on the sum overlaps the product.
+In both, the grid is (blocks of the hidden size, blocks of the result's other axis, blocks of the axis that is summed),
+and the cores split the first. A block's float32 sum stays in VMEM. The result overwrites the gradient so far, and masked
+tokens are skipped. Neither branches for its first or last step, so that the work on the sum overlaps the product.
 """
 
 import math
@@ -35,10 +35,6 @@ class _Table(NamedTuple):
         return cls(*(jnp.reshape(jnp.int32(x), 1) for x in (batch.count, slab.start // classes)))
 
 
-def _divmod(i: Index, n: int) -> tuple[jax.Array, jax.Array]:
-    return lax.div(i, jnp.int32(n)), lax.rem(i, jnp.int32(n))
-
-
 def kernel_gradient(
     plan: Plan, n: int, batch: Batch, dz: jax.Array, slab: Slab, classes: int, into: jax.Array
 ) -> jax.Array:
@@ -50,8 +46,7 @@ def kernel_gradient(
     block_shape = options.kernel_order(classes, tiles.size)
 
     def kernel(table: _Table, _: Ref, hidden_ref: Ref, dz_ref: Ref, out_ref: Ref, sum_ref: Ref) -> None:
-        step = pl.program_id(1)
-        of_classes, _ = _divmod(pl.program_id(0), across)
+        of_classes, step = pl.program_id(1), pl.program_id(2)
         real_classes = plan.classes - (table.first_block[0] + of_classes) * classes
 
         def add(tokens: pl.Slice, is_first: jax.Array, rows: int) -> None:
@@ -87,8 +82,7 @@ def kernel_gradient(
                     lambda i: add(tile_slice(i, height), (step == 0) & (i == 0), rows),
                 )
 
-    def out_index(i: Index, _: Index, table: _Table) -> tuple[jax.Array, jax.Array]:
-        of_classes, of_size = _divmod(i, across)
+    def out_index(of_size: Index, of_classes: Index, _: Index, table: _Table) -> tuple[Index, Index]:
         return options.kernel_order(table.first_block[0] + of_classes, of_size)
 
     out_spec = pl.BlockSpec(block_shape, out_index)
@@ -100,12 +94,12 @@ def kernel_gradient(
         (into,),
         name="fused_loss_dkernel",
         backend=plan.backend,
-        grid=(pl.cdiv(slab.stop - slab.start, classes) * across, pl.cdiv(batch.count, tiles.tokens)),
-        semantics=("parallel", "arbitrary"),
+        grid=(across, pl.cdiv(slab.stop - slab.start, classes), pl.cdiv(batch.count, tiles.tokens)),
+        semantics=("parallel", "arbitrary", "arbitrary"),
         in_specs=(
             into_spec,
-            pl.BlockSpec((tiles.tokens, tiles.size), lambda i, j, _: (j, _divmod(i, across)[1])),
-            pl.BlockSpec((tiles.tokens, classes), lambda i, j, _: (j, _divmod(i, across)[0])),
+            pl.BlockSpec((tiles.tokens, tiles.size), lambda size, _, tokens, table: (tokens, size)),
+            pl.BlockSpec((tiles.tokens, classes), lambda _, classes, tokens, table: (tokens, classes)),
         ),
         out_specs=(out_spec,),
         scratch=(pltpu.VMEM(block_shape, jnp.float32),),
@@ -127,8 +121,7 @@ def hidden_gradient(
     across = pl.cdiv(shape.size, tiles.size)
 
     def kernel(table: _Table, total_ref: Ref, dz_ref: Ref, weights_ref: Ref, sum_ref: Ref) -> None:
-        step = pl.program_id(1)
-        of_tokens, _ = _divmod(pl.program_id(0), across)
+        of_tokens, step = pl.program_id(1), pl.program_id(2)
 
         if real := plan.classes % classes:  # Either operand may hold NaN beyond the last class.
 
@@ -146,21 +139,21 @@ def hidden_gradient(
         unmasked = jnp.minimum(table.tokens[0] - of_tokens * tiles.tokens, tiles.tokens)
         loop(pl.cdiv(unmasked, jnp.int32(tiles.rows)), add_rows)
 
-    def weights_index(i: Index, j: Index, table: _Table) -> tuple[jax.Array, jax.Array]:
-        return options.kernel_order(table.first_block[0] + j, _divmod(i, across)[1])
+    def weights_index(of_size: Index, _: Index, of_classes: Index, table: _Table) -> tuple[Index, Index]:
+        return options.kernel_order(table.first_block[0] + of_classes, of_size)
 
-    sum_spec = pl.BlockSpec((None, tiles.tokens, tiles.size), lambda i, j, _: (jnp.int32(0), *_divmod(i, across)))
+    sum_spec = pl.BlockSpec((None, tiles.tokens, tiles.size), lambda size, tokens, *_: (jnp.int32(0), tokens, size))
     (gradient,) = launch(
         kernel,
         (total, dz, weights),
         (total,),
         name="fused_loss_dhidden",
         backend=plan.backend,
-        grid=(pl.cdiv(batch.count, tiles.tokens) * across, pl.cdiv(slab.stop - slab.start, classes)),
-        semantics=("parallel", "arbitrary"),
+        grid=(across, pl.cdiv(batch.count, tiles.tokens), pl.cdiv(slab.stop - slab.start, classes)),
+        semantics=("parallel", "arbitrary", "arbitrary"),
         in_specs=(
             sum_spec,
-            pl.BlockSpec((tiles.tokens, classes), lambda i, j, _: (_divmod(i, across)[0], j)),
+            pl.BlockSpec((tiles.tokens, classes), lambda _, tokens, classes, table: (tokens, classes)),
             pl.BlockSpec(options.kernel_order(classes, tiles.size), weights_index),
         ),
         out_specs=(sum_spec,),
