@@ -54,8 +54,8 @@ class _Quadrature(NamedTuple):
 
 
 _FULL = _Quadrature(degree=2, window=1)  # Good to 1e-7.
-_FOR_ROUGH_EXP = _Quadrature(degree=1, window=0.65)  # 4e-5, which is what a TPU's exp leaves outside it.
-_FOR_GOOD_EXP = _Quadrature(degree=1, window=0.35)  # 3e-6.
+_FOR_ROUGH_EXP = _Quadrature(degree=1, window=0.55)  # To 2e-5, which is about what a TPU's exp leaves outside it.
+_FOR_GOOD_EXP = _Quadrature(degree=1, window=0.3)  # To 2e-6.
 
 
 def _quadrature(method: Method) -> _Quadrature:

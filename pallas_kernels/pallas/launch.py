@@ -11,6 +11,7 @@ from jaxtyping import PyTree
 from pallas_kernels.core import vma
 from pallas_kernels.core.backend import Backend
 from pallas_kernels.core.types import Index, ShapeAndDtype
+from pallas_kernels.pallas import tiling
 
 
 def launch(
@@ -62,3 +63,16 @@ def launch(
         call = jax.custom_batching.sequential_vmap(call)
     operands = (*prefetched, *inputs)
     return vma.vary_over(call(*vma.as_invariant(operands)), vma.varying_axes(operands))
+
+
+def for_aliasing(x: jax.Array, block_shape: Sequence[int], backend: Backend) -> jax.Array:
+    """`x`, as an input that an output with these blocks will overwrite. Slice that output back to the shape of `x`.
+
+    Neither of JAX's interpreters takes a partial block of an aliased output, so for them it is padded.
+    """
+    nothing = jax.ShapeDtypeStruct((1, 1), x.dtype, manual_axis_type=ManualAxisType())
+    probe = jax.make_jaxpr(pl.pallas_call(lambda _: None, nothing))()
+    is_forced = any(eqn.params.get("interpret") for eqn in probe.eqns)  # As `pltpu.force_tpu_interpret_mode` does.
+    if backend.implementation != "interpret" and not is_forced:
+        return x
+    return tiling.padded(x, *map(tiling.round_up, x.shape, block_shape))

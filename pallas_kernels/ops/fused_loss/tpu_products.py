@@ -20,7 +20,7 @@ from pallas_kernels.ops.fused_loss.plan import Plan
 from pallas_kernels.ops.fused_loss.tpu_walk import Slab
 from pallas_kernels.ops.fused_loss.walk import Batch
 from pallas_kernels.pallas import tiling
-from pallas_kernels.pallas.launch import launch
+from pallas_kernels.pallas.launch import for_aliasing, launch
 from pallas_kernels.pallas.loops import clear_from, loop, tile_slice
 
 
@@ -85,29 +85,27 @@ def kernel_gradient(
     def out_index(of_size: Index, of_classes: Index, _: Index, table: _Table) -> tuple[Index, Index]:
         return options.kernel_order(table.first_block[0] + of_classes, of_size)
 
-    out_spec = pl.BlockSpec(block_shape, out_index)
-    # `into` is never read. The interpreter pads each array to its blocks, and must pad both ends of an alias alike.
-    into_spec = out_spec if plan.backend.implementation == "interpret" else pl.BlockSpec(memory_space=pl.ANY)
+    overwritten = for_aliasing(into, block_shape, plan.backend)
     (gradient,) = launch(
         kernel,
-        (into, hidden, dz),
-        (into,),
+        (overwritten, hidden, dz),
+        (overwritten,),
         name="fused_loss_dkernel",
         backend=plan.backend,
         grid=(across, pl.cdiv(slab.stop - slab.start, classes), pl.cdiv(batch.count, tiles.tokens)),
         semantics=("parallel", "arbitrary", "arbitrary"),
         in_specs=(
-            into_spec,
+            pl.BlockSpec(memory_space=pl.ANY),  # It is never read.
             pl.BlockSpec((tiles.tokens, tiles.size), lambda size, _, tokens, table: (tokens, size)),
             pl.BlockSpec((tiles.tokens, classes), lambda _, classes, tokens, table: (tokens, classes)),
         ),
-        out_specs=(out_spec,),
+        out_specs=(pl.BlockSpec(block_shape, out_index),),
         scratch=(pltpu.VMEM(block_shape, jnp.float32),),
         tables=_Table.of(batch, slab, classes),
         aliases={len(_Table._fields): 0},
         cost=pl.CostEstimate(2 * dz.size * hidden.shape[1], 0, tiling.nbytes(hidden, dz)),
     )
-    return gradient
+    return gradient[: into.shape[0], : into.shape[1]]
 
 
 def hidden_gradient(
@@ -143,10 +141,11 @@ def hidden_gradient(
         return options.kernel_order(table.first_block[0] + of_classes, of_size)
 
     sum_spec = pl.BlockSpec((None, tiles.tokens, tiles.size), lambda size, tokens, *_: (jnp.int32(0), tokens, size))
+    overwritten = for_aliasing(total, (1, tiles.tokens, tiles.size), plan.backend)
     (gradient,) = launch(
         kernel,
-        (total, dz, weights),
-        (total,),
+        (overwritten, dz, weights),
+        (overwritten,),
         name="fused_loss_dhidden",
         backend=plan.backend,
         grid=(across, pl.cdiv(batch.count, tiles.tokens), pl.cdiv(slab.stop - slab.start, classes)),
@@ -161,4 +160,4 @@ def hidden_gradient(
         aliases={len(_Table._fields): 0},
         cost=pl.CostEstimate(2 * dz.size * shape.size, 0, tiling.nbytes(total, total, dz)),
     )
-    return gradient
+    return gradient[:, : total.shape[1], : shape.size]
