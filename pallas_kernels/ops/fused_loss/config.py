@@ -85,7 +85,7 @@ def one_tile(tokens: int, classes: int) -> FusedLossConfig:
 def for_xla(problem: Problem, given: FusedLossConfig | None) -> FusedLossConfig:
     """By default a tile of logits fits a CPU's cache. Where a lone token must pay for a whole tile, that is lower."""
     default_height = 128 if problem.is_invariant else 512
-    height, width = (default_height, 1024) if given is None else (given.backward_tokens, given.backward_classes)
+    height, width = (default_height, 2048) if given is None else (given.backward_tokens, given.backward_classes)
     if not problem.is_invariant:
         height = tiling.even_tile(problem.tokens, height, ROW_MULTIPLE)
     return one_tile(height, tiling.even_tile(problem.classes, width))

@@ -41,39 +41,30 @@ class Ranking(NamedTuple):
 
 
 class ListOps(NamedTuple):
-    """For lists of more than one class. `take` and `place` below use the first two.
+    """What differs between implementations.
 
     Attributes:
+      take: takes the listed classes out of a tile.
+      place_many: `place`, below, for lists of more than one class.
       rank: `rank(ranking, logits, first, k)` brings a tile that begins at class `first` into the top k.
       multiple: what the length of a `Ranking` must be a multiple of.
     """
 
     take: Callable[[Logits, Columns], Taken]
-    place: Callable[[Values, Columns, int], Placed]
+    place_many: Callable[[Values, Columns, int], Placed]
     rank: Callable[[Ranking, Logits, jax.Array, int], Ranking]
     multiple: int
-
-
-def take(ops: ListOps, logits: Logits, columns: Columns) -> Taken:
-    """Takes the listed classes out of a tile."""
-    if columns.shape[1] > 1:
-        return ops.take(logits, columns)
-    return _take_one(logits, _column_numbers(*logits.shape) == columns)
 
 
 def place(ops: ListOps, values: Values, columns: Columns, width: int) -> Placed:
     """Puts a value for each listed class at its place in a tile."""
     if columns.shape[1] > 1:
-        return ops.place(values, columns, width)
+        return ops.place_many(values, columns, width)
     return Placed(_column_numbers(len(values), width) == columns, values)
 
 
 def _column_numbers(rows: int, width: int) -> jax.Array:
     return lax.broadcasted_iota(jnp.int32, (rows, width), 1)
-
-
-def _take_one(logits: Logits, is_chosen: jax.Array) -> Taken:
-    return Taken(LAST_AXIS.sum(jnp.where(is_chosen, logits, 0)), jnp.where(is_chosen, -jnp.inf, logits))
 
 
 # With XLA.
@@ -134,7 +125,14 @@ def _one_by_one(columns: Columns, width: int, body: Callable[[T, jax.Array, jax.
     return _repeat(columns != ELSEWHERE, min(k, width), step, (carry, columns))[0]
 
 
+def _take_one(logits: Logits, is_chosen: jax.Array) -> Taken:
+    return Taken(LAST_AXIS.sum(jnp.where(is_chosen, logits, 0)), jnp.where(is_chosen, -jnp.inf, logits))
+
+
 def _take_by_turns(logits: Logits, columns: Columns) -> Taken:
+    if columns.shape[1] == 1:
+        return _take_one(logits, _column_numbers(*logits.shape) == columns)
+
     def body(taken: Taken, in_list: jax.Array, in_tile: jax.Array) -> Taken:
         one = _take_one(taken.rest, in_tile)
         return Taken(jnp.where(in_list, one.values, taken.values), one.rest)

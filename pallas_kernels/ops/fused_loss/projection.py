@@ -48,5 +48,4 @@ def hidden_gradient(plan: Plan, options: HeadOptions, dz: Logits, weights: jax.A
 
 
 def kernel_gradient(plan: Plan, options: HeadOptions, hidden: Hidden, dz: Logits) -> jax.Array:
-    left, right = options.kernel_order(dz, hidden)
-    return mxu.dot(left.T, right, plan.policy)
+    return mxu.dot(*options.kernel_order(dz, hidden), plan.policy, mxu.TN)

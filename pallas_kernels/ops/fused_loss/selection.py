@@ -53,7 +53,7 @@ def visit(plan: Plan, tile: Tile, given: Given, picked: Picked) -> Visit:
         picked = plan.kernels.lists.rank(picked, z, tile.first, plan.top_k)
     else:
         assert given.indices is not None
-        values, others = lists.take(plan.kernels.lists, z, tile.columns(given.indices))
+        values, others = plan.kernels.lists.take(z, tile.columns(given.indices))
         picked += values
     of_others, terms = softmax.of_tile(others, given.scale, plan.with_moment)
     total = LAST_AXIS.sum(jnp.where(z == -jnp.inf, 0, z)) if plan.with_total else None

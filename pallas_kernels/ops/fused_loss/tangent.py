@@ -72,7 +72,7 @@ def _of_chunk(
         return inner_product(with_logits(one_hot, [jnp.zeros_like(x.logits) for x in found.selections]))
 
     listed = [
-        lists.take(lists.XLA, moved[0], tile.columns(x.indices)).values
+        lists.XLA.take(moved[0], tile.columns(x.indices)).values
         for x in given.selections
         if x.indices is not None
     ]

@@ -33,13 +33,20 @@ def _update(whole: jax.Array, part: jax.Array, row: Index = 0, column: Index = 0
     return lax.dynamic_update_slice(whole, part.astype(whole.dtype), (jnp.int32(row), jnp.int32(column)))
 
 
+def _width(plan: Plan) -> int:
+    """Equal tiles need no mask, which would cost a CPU a pass over each. Other devices prefer aligned ones."""
+    most = min(plan.config.classes, plan.classes)
+    divisors = (x for x in range(most, most // 2, -1) if plan.classes % x == 0)
+    return next(divisors, most) if plan.backend.platform == "cpu" else most
+
+
 class _Walk:
     def __init__(self, plan: Plan, job: Job, batch: Batch) -> None:
         self.plan = plan
         self.job = job
         self.batch = batch
         self.height = plan.config.compute_tokens
-        self.width = min(plan.config.classes, plan.classes)
+        self.width = _width(plan)
         self.tiles = pl.cdiv(plan.classes, self.width)
         self.parts_like = job.parts_like(len(plan.heads))
 
