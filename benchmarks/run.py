@@ -42,7 +42,10 @@ def _prepared(contender: Contender, inputs: Keywords) -> Keywords:
 
 
 def best_estimate(case: Case, which: str, contender: Contender, on: str) -> tuple[str, pk.Estimate] | None:
-    """The contender's fastest tiles, among those that fit in HBM and in the VMEM that our own kernels may use."""
+    """The contender's fastest tiles, among those that fit in HBM and in the VMEM that our own kernels may use.
+
+    A peer's own choice for that limit is taken to fit, since our count of its live values may be too high.
+    """
     chip = chips.TPUS[on]
     inputs = _prepared(contender, case.edit(case.spec.abstract_inputs(case.shape, case.dtype)))
     found = {}
@@ -50,7 +53,8 @@ def best_estimate(case: Case, which: str, contender: Contender, on: str) -> tupl
         with chips.targeting(on):
             step, args = _bound(case, which, function, inputs)
         cost = pk.estimate(step, *args, on=on)
-        if cost.vmem_bytes <= chip.vmem_budget and cost.peak_hbm_bytes <= chip.hbm_capacity_bytes:
+        is_trusted = label == "default" and not contender.is_ours
+        if (is_trusted or cost.vmem_bytes <= chip.vmem_budget) and cost.peak_hbm_bytes <= chip.hbm_capacity_bytes:
             found[label] = cost
     return min(found.items(), key=lambda item: item[1].seconds, default=None)
 

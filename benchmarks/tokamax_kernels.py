@@ -53,11 +53,6 @@ def _limited_with_gradient(function: Kernel, vmem_limit: int) -> Kernel:
     return kernel
 
 
-def _whole_and_half(size: int) -> list[int]:
-    whole = tiling.round_up(size, LANES)
-    return [whole, whole // 2] if whole % (2 * LANES) == 0 else [whole]
-
-
 # Grouped matmul.
 
 
@@ -119,7 +114,8 @@ def gmm_tiles(m: int, k: int, n: int) -> list[GmmTiles | None]:
     """tokamax's own choice, and the kind that wins in its tuning caches: whole rows of k, and wide tiles of n."""
     heights = [rows for rows in (128, 256, 512) if rows <= max(m, 128)]
     depth = tiling.round_up(k, LANES)
-    tiles = [GmmTiles(rows, depth, width, bucket=128) for rows in heights for width in _whole_and_half(n)]
+    widths = dict.fromkeys(tiling.even_tile(n, most) for most in (4096, min(n // 2, 2048), 1024))
+    tiles = [GmmTiles(rows, depth, width, bucket=128) for rows in heights for width in widths]
     return [None, *tiles]
 
 
