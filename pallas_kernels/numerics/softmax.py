@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import PyTree
 
+from pallas_kernels.core.chips import Ulps
 from pallas_kernels.core.types import MeshAxis
 from pallas_kernels.numerics.elementary import masked_product, reciprocal
 
@@ -24,13 +25,14 @@ class Scale(NamedTuple):
     """1/T. Wherever one is taken, None stands for 1 and saves its multiplications."""
 
     natural: jax.Array
-    base2: jax.Array  # log₂e/T. A chip only has 2^x, so this scales for nothing.
+    base2: jax.Array | None  # log₂e/T. Where a chip's exp is 2^x after a multiplication, this scales for nothing.
 
     @classmethod
-    def of(cls, inverse_temperature: jax.Array | None) -> "Scale | None":
+    def of(cls, inverse_temperature: jax.Array | None, ulps: Ulps) -> "Scale | None":
         if inverse_temperature is None:
             return None
-        return cls(inverse_temperature, inverse_temperature * math.log2(math.e))
+        has_own_exp = 2 * ulps.exp < ulps.exp2  # A CPU's is both faster and more accurate.
+        return cls(inverse_temperature, None if has_own_exp else inverse_temperature * math.log2(math.e))
 
 
 def scaled(x: jax.Array, scale: Scale | None) -> jax.Array:
@@ -40,12 +42,12 @@ def scaled(x: jax.Array, scale: Scale | None) -> jax.Array:
 
 def exp(x: jax.Array, scale: Scale | None) -> jax.Array:
     """exp(x/T)."""
-    return jnp.exp(x) if scale is None else jnp.exp2(x * scale.base2)
+    return jnp.exp(scaled(x, scale)) if scale is None or scale.base2 is None else jnp.exp2(x * scale.base2)
 
 
-def scale_gradient(total: jax.Array, scale: Scale) -> jax.Array:
+def scale_gradient(total: jax.Array, inverse_temperature: jax.Array) -> jax.Array:
     """The gradient in 1/T of any function of logits/T, from the `total` of each logit times its gradient."""
-    return total * reciprocal(scale.natural)
+    return total * reciprocal(inverse_temperature)
 
 
 def finite(top: jax.Array) -> jax.Array:

@@ -11,7 +11,6 @@ from jax.experimental import pallas as pl
 from pallas_kernels.core.types import Index, Ref
 from pallas_kernels.pallas import tiling
 
-
 T = TypeVar("T")
 
 

@@ -5,6 +5,7 @@ program merges them, once for each block.
 """
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,15 @@ from pallas_kernels.ops.divergence.sweep import Out
 from pallas_kernels.pallas.loops import fold, tile_slice
 from pallas_kernels.pallas.tiling import LANES, SUBLANES
 
-Combine = Callable[[jax.Array, jax.Array], jax.Array]
+
+class _Combine(NamedTuple):
+    pair: Callable[[jax.Array, jax.Array], jax.Array]
+    axis: Callable[[jax.Array, int], jax.Array]
+    identity: float
+
+
+_SUM = _Combine(jnp.add, jnp.sum, 0.0)
+_MAX = _Combine(jnp.maximum, jnp.max, -float("inf"))
 
 _CHUNK_REGISTERS = 128  # Enough independent work to fill the vector unit's pipeline.
 # Each turn of a loop fills and drains the units, which takes over a hundred cycles. So a turn takes several chunks, as
@@ -29,14 +38,14 @@ _TURN_OPERATIONS = 20_000
 _MAXIMA_REGISTERS = 1024  # In a turn of the pass that takes the maxima.
 
 
-def _to_one_register(x: Float[Array, "rows width"], combine: Combine) -> Float[Array, "rows 128"]:
+def _to_one_register(x: Float[Array, "rows width"], combine: _Combine) -> Float[Array, "rows 128"]:
     """Combines a row's registers into one."""
     registers = x.shape[1] // LANES
     if registers == 1:
         return x
     half = registers // 2 * LANES
-    folded = _to_one_register(combine(x[:, :half], x[:, half : 2 * half]), combine)
-    return combine(folded, x[:, 2 * half :]) if registers % 2 else folded
+    folded = _to_one_register(combine.pair(x[:, :half], x[:, half : 2 * half]), combine)
+    return combine.pair(folded, x[:, 2 * half :]) if registers % 2 else folded
 
 
 class BlockSweep:
@@ -70,7 +79,7 @@ class BlockSweep:
             chunks = [ref[:, columns] for ref in self._in_refs]
             return tuple(x if has_bf16_arithmetic and not is_tail else x.astype(jnp.float32) for x in chunks)
 
-        return self._reduce(visit, jnp.maximum, -jnp.inf, _MAXIMA_REGISTERS)
+        return self._reduce(visit, _MAX, _MAXIMA_REGISTERS)
 
     def __call__(self, step: Callable[..., Out], row: PyTree) -> PyTree:
         registers = jax.tree.map(lambda x: jnp.broadcast_to(x, (self._rows, LANES)), row)
@@ -82,23 +91,28 @@ class BlockSweep:
                 ref[:, columns] = x.astype(ref.dtype)
             return out.totals
 
-        return self._reduce(visit, jnp.add, 0.0, _TURN_OPERATIONS // self._cost)
+        return self._reduce(visit, _SUM, _TURN_OPERATIONS // self._cost)
 
-    def _reduce(
-        self, visit: Callable[[pl.Slice, bool], PyTree], combine: Combine, identity: float, turn_registers: int
-    ) -> PyTree:
+    def _reduce(self, visit: Callable[[pl.Slice, bool], PyTree], combine: _Combine, turn_registers: int) -> PyTree:
         """Combines what `visit(columns, is_tail)` gives for each chunk, into float32 [rows, 128]."""
 
+        is_interpreted = self._backend.implementation == "interpret"
+
+        def one_register(x: jax.Array) -> jax.Array:
+            if is_interpreted:  # A CPU's compiler would compute the terms again for every slice.
+                return combine.axis(x.reshape(self._rows, -1, LANES), 1)
+            return _to_one_register(x, combine)
+
         def folded(terms: PyTree) -> PyTree:
-            return jax.tree.map(lambda x: _to_one_register(x, combine).astype(jnp.float32), terms)
+            return jax.tree.map(lambda x: one_register(x).astype(jnp.float32), terms)
 
         def add_chunk(i: jax.Array, totals: PyTree) -> PyTree:
-            return jax.tree.map(combine, totals, folded(visit(tile_slice(i, self._chunk_width), False)))
+            return jax.tree.map(combine.pair, totals, folded(visit(tile_slice(i, self._chunk_width), False)))
 
         tail = visit(pl.ds(self._tail_start, self._width - self._tail_start), True)
-        totals = folded(jax.tree.map(lambda x: jnp.where(self._is_in_array(x.shape), x, identity), tail))
+        totals = folded(jax.tree.map(lambda x: jnp.where(self._is_in_array(x.shape), x, combine.identity), tail))
         # The interpreter would only take longer to compile.
-        most = 1 if self._backend.implementation == "interpret" else max(turn_registers // _CHUNK_REGISTERS, 1)
+        most = 1 if is_interpreted else max(turn_registers // _CHUNK_REGISTERS, 1)
         unroll = min(range(1, most + 1), key=lambda n: sum(divmod(self._chunks, n)))  # The fewest turns.
         return fold(self._chunks, add_chunk, totals, unroll)
 

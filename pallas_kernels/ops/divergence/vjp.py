@@ -87,7 +87,7 @@ def _logits_forward(plan: Plan, operands: LogitsOperands) -> tuple[Column, Kl | 
     q_logits, p_logits, inverse_temperature = operands
     inputs = q_logits, p_logits
     method = _method(plan, inputs)
-    scale = Scale.of(inverse_temperature)
+    scale = Scale.of(inverse_temperature, plan.ulps)
     parts = softmax.last_axis_and(plan.class_axis)
 
     def run(program: Program, row: PyTree) -> PyTree:
@@ -111,13 +111,13 @@ def _logits_backward(
     q_logits, p_logits, inverse_temperature = operands
     q_dtype, p_dtype, scale_dtype = dtypes
     inputs = q_logits, p_logits
-    scale = Scale.of(inverse_temperature)
+    scale = Scale.of(inverse_temperature, plan.ulps)
     program = logits.backward(_method(plan, inputs), q_dtype, p_dtype, with_scale=scale_dtype is not None)
     row = divergence_gradient.Row.of(found, scale, cotangent, plan.beta)
     out = _run(plan, program, inputs, row, plan.backward_block)
     if scale is None or scale_dtype is None:
         return _in_operand_order(dtypes, out.arrays)
-    d_scale = softmax.scale_gradient(out.totals.sum(1, keepdims=True), scale)
+    d_scale = softmax.scale_gradient(out.totals.sum(1, keepdims=True), scale.natural)
     return _in_operand_order(dtypes, [*out.arrays, d_scale])
 
 

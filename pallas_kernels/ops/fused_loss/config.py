@@ -69,6 +69,12 @@ class Problem(NamedTuple):
     is_invariant: bool = False
 
     @property
+    def is_plain_product(self) -> bool:
+        """Whether a product takes its operands as they are loaded."""
+        itemsize = {"bf16": 2, "fp32": 4}.get(self.policy.dot)
+        return all(x.hidden_itemsize == x.kernel_itemsize == itemsize for x in self.heads)
+
+    @property
     def vector_ops(self) -> int:
         """Roughly the operations on each logit, in the costlier pass."""
         of_lists = sum(10 if k == 1 else 20 for k in self.lists)

@@ -24,6 +24,9 @@ from pallas_kernels.ops.fused_loss.config import ROW_MULTIPLE, one_tile
 from pallas_kernels.ops.fused_loss.lists import Ranking
 from pallas_kernels.ops.fused_loss.plan import Head, Plan, Selected
 from pallas_kernels.ops.fused_loss.walk import Batch, Job, SavedLogits, Start, Tile, Visited, Walked
+from pallas_kernels.pallas import tiling
+
+_CHUNK_TOKENS = 128  # Enough to pay for reading the weights. More would only take memory.
 
 
 class Given(NamedTuple):
@@ -181,9 +184,12 @@ def _jsd_by_chunks(plan: Plan, batch: Batch, given: Given) -> Found:
     """Takes so few tokens at a time that all of their logits can be kept for the second pass."""
     token_bytes = 4 * len(plan.heads) * (plan.classes + plan.config.classes)
     height = plan.config.compute_tokens
-    while height % (2 * ROW_MULTIPLE) == 0 and height * token_bytes > plan.kernels.spare_bytes:
+    most = min(plan.kernels.spare_bytes // token_bytes, _CHUNK_TOKENS)
+    while height % (2 * ROW_MULTIPLE) == 0 and height > most:
         height //= 2
-    config = one_tile(height, plan.config.classes)
+    # One tile for the whole row saves copying the weights' tiles for each chunk, unless it would be converted whole.
+    width = tiling.round_up(plan.classes, tiling.LANES) if plan.problem.is_plain_product else plan.config.classes
+    config = one_tile(height, width)
     of_chunk = dataclasses.replace(
         plan,
         given_config=config,

@@ -52,7 +52,7 @@ def _of_chunk(
         ]
         for total, scale, x in zip(own.scale_totals, scales, scale_tangents, strict=True):
             if total is not None and scale is not None:
-                terms.append(softmax.scale_gradient(total, scale) * x)
+                terms.append(softmax.scale_gradient(total, scale.natural) * x)
         return sum(terms[1:], start=terms[0])
 
     # A column's tangent is that inner product when its cotangent is 1 and all the others are 0.
@@ -72,9 +72,7 @@ def _of_chunk(
         return inner_product(with_logits(one_hot, [jnp.zeros_like(x.logits) for x in found.selections]))
 
     listed = [
-        lists.XLA.take(moved[0], tile.columns(x.indices)).values
-        for x in given.selections
-        if x.indices is not None
+        lists.XLA.take(moved[0], tile.columns(x.indices)).values for x in given.selections if x.indices is not None
     ]
     return with_logits(structure.unflatten(map(of_column, range(len(leaves)))), listed)
 

@@ -112,15 +112,9 @@ def _class_bytes(work: Pass) -> int:
     return sum(padded_size(x) * x.kernel_itemsize for x in work.projected or work.pulled)
 
 
-def is_plain_product(problem: Problem) -> bool:
-    """Whether the matrix unit takes the operands as they are loaded."""
-    itemsize = {"bf16": 2, "fp32": 4}.get(problem.policy.dot)
-    return all(x.hidden_itemsize == x.kernel_itemsize == itemsize for x in problem.heads)
-
-
 def operand_operations(problem: Problem) -> float:
     """What it takes to bring a register's worth of an operand to the matrix unit, as counted after Mosaic's passes."""
-    if is_plain_product(problem):
+    if problem.is_plain_product:
         return 3.3
     return 20 if problem.policy.dot == "bf16x3" else 6
 
@@ -148,7 +142,7 @@ def _vmem_bytes(problem: Problem, work: Pass, tiles: Tiles) -> int:
     logits = 4 * tiles.height * (live_tiles * (tiles.width + LANES) + 3 * list_lanes)
     pulled_piece = 8 * tiles.height * min(max(map(padded_size, work.pulled), default=0), HIDDEN_PIECE)
     longest = max(map(padded_size, work.projected or work.pulled), default=0) // tiles.turns
-    converted = 0 if is_plain_product(problem) else 8 * (tiles.height + tiles.width) * longest
+    converted = 0 if problem.is_plain_product else 8 * (tiles.height + tiles.width) * longest
     return blocks + weights + logits + pulled_piece + converted
 
 

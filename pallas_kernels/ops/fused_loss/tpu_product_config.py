@@ -71,7 +71,7 @@ def _blocks_in_slab(problem: Problem, classes: int) -> int:
 
 def _converted_bytes(problem: Problem) -> int:
     """What an operand's element takes in VMEM while it is cast or split."""
-    return 0 if tpu_config.is_plain_product(problem) else 8
+    return 0 if problem.is_plain_product else 8
 
 
 @functools.lru_cache(maxsize=256)

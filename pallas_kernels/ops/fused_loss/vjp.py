@@ -58,7 +58,7 @@ class _Packed:
         return jnp.where((own >= 0) & (own < self._plan.classes), own, -1)
 
     def _scale(self, x: jax.Array | None) -> Scale | None:
-        return Scale.of(None if x is None else jnp.broadcast_to(x, (self.batch.tokens, 1)))
+        return Scale.of(None if x is None else jnp.broadcast_to(x, (self.batch.tokens, 1)), self._plan.backend.ulps)
 
 
 def _inverse_temperatures(operands: Operands) -> list:
@@ -115,10 +115,9 @@ def _backward(plan: Plan, operands: Operands, found: Found, cotangent: Summary, 
         heads, totals = backward.by_walking(plan, packed.batch, found, weights, dtypes.heads, wanted_scales)
 
     def scale_gradient(total: jax.Array | None, inverse_temperature: jax.Array | None) -> jax.Array | None:
-        scale = Scale.of(inverse_temperature)
-        if total is None or scale is None:
+        if total is None or inverse_temperature is None:
             return None
-        return softmax.scale_gradient(packed.packing.refill(total, 0).sum(), scale)
+        return softmax.scale_gradient(packed.packing.refill(total, 0).sum(), inverse_temperature)
 
     def unpacked(gradient: Head, dtype: Head) -> Head:
         if gradient.hidden is None:
