@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from rich.console import Console
 from rich.table import Table
@@ -15,7 +16,8 @@ from pallas_kernels.testing import interpreters
 
 
 def _log_softmax(x: np.ndarray) -> np.ndarray:
-    x = x.astype(np.longdouble) - x.max(-1, keepdims=True)
+    x = x.astype(np.float64).astype(np.longdouble)
+    x = x - x.max(-1, keepdims=True)
     return x - np.log(np.exp(x).sum(-1, keepdims=True))
 
 
@@ -24,18 +26,20 @@ def _kl(log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
 
 
 def divergences() -> Table:
-    """Logits near −100 and 50,257 classes, with divergences from about 1e-8 to 5."""
+    """Logits near −100 and 50,257 classes, with divergences from about 1e-8 to 5. In bfloat16 they are near 0."""
     rng = np.random.default_rng(0)
     student = (3 * rng.standard_normal((64, 50257)) - 100).astype(np.float32)
     teacher = (student + np.geomspace(1.5e-4, 4, 64)[:, None] * rng.standard_normal(student.shape)).astype(np.float32)
     log_q, log_p = _log_softmax(student), _log_softmax(teacher)
     log_m = np.logaddexp(log_p, log_q) - np.log(np.longdouble(2))
     stored = log_q.astype(np.float32), np.exp(log_p).astype(np.float32)
+    narrow = tuple((x + 100).astype(jnp.bfloat16) for x in (student, teacher))
     has_gpu_kernels = jax.__version_info__ >= backend.GPU_JAX
-    table = Table("op", "error", "CPU", *chips.TPUS, *["H100"] * has_gpu_kernels)
+    table = Table("op", "inputs", "error", "CPU", *chips.TPUS, *["H100"] * has_gpu_kernels)
     for op, args, exact, kind in (
         (pk.kl_div_with_logits, (student, teacher), _kl(log_p, log_q), "relative"),
         (pk.jsd, (student, teacher), (_kl(log_p, log_m) + _kl(log_q, log_m)) / 2, "relative"),
+        (pk.kl_div_with_logits, narrow, _kl(*map(_log_softmax, narrow[::-1])), "relative"),
         (pk.kl_div, stored, _kl(np.log(stored[1].astype(np.longdouble)), stored[0]), "absolute"),
     ):
         kernel: Callable[..., jax.Array] = functools.partial(op, implementation="interpret")
@@ -46,7 +50,10 @@ def divergences() -> Table:
             with testing.gpu_interpreter():
                 errors.append(np.asarray(op(*args, implementation="gpu")) - exact)
         table.add_row(
-            op.__name__, kind, *(f"{np.abs(x / exact if kind == 'relative' else x).max():.0e}" for x in errors)
+            op.__name__,
+            args[0].dtype.name,
+            kind,
+            *(f"{np.abs(x / exact if kind == 'relative' else x).max():.0e}" for x in errors),
         )
     return table
 

@@ -40,7 +40,7 @@ class Case:
     """A problem and its contenders, ours first.
 
     A real-size case is modelled for every TPU, and timed if an accelerator is present. A `cpu_sized` one is only timed,
-    on a CPU.
+    on a CPU. Training differentiates the op's `trained` arguments, except any that are `frozen`.
     """
 
     spec: KernelSpec
@@ -50,6 +50,7 @@ class Case:
     note: str = ""
     edit: Callable[[Keywords], Keywords] = dict
     cpu_sized: bool = False
+    frozen: tuple[str, ...] = ()
 
     @property
     def title(self) -> str:

@@ -32,7 +32,8 @@ def _bound(
     call, arrays = calls.bind(function, inputs)
     if which == "forward":
         return call, (arrays,)
-    return functools.partial(call.with_gradients, wrt=case.spec.trained), (arrays, jax.eval_shape(call, arrays))
+    trained = tuple(name for name in case.spec.trained if name not in case.frozen)
+    return functools.partial(call.with_gradients, wrt=trained), (arrays, jax.eval_shape(call, arrays))
 
 
 def _prepared(contender: Contender, inputs: Keywords) -> Keywords:
@@ -85,15 +86,16 @@ def measured(case: Case) -> Iterator[Row]:
     def draw(shape: Shape, dtype: Any = "float32") -> jax.Array:
         return jax.random.normal(next(keys), shape, dtype)
 
+    def cotangent(x: jax.ShapeDtypeStruct) -> jax.Array:
+        return draw(x.shape).astype(x.dtype)
+
     inputs = case.edit(case.spec.make(draw, case.shape, case.dtype))
     contenders = [x for x in case.contenders if chips.platform() in x.platforms]
 
     def started(which: str, contender: Contender, function: Callable[..., Any]) -> tuple[Future[Any], Any]:
         """The cotangent is random too, since a chip runs faster on constants."""
         step, args = _bound(case, which, function, contender.prepare(inputs))
-        args = jax.tree.map(
-            lambda x: draw(x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else jax.device_put(x), args
-        )
+        args = jax.tree.map(lambda x: cotangent(x) if isinstance(x, jax.ShapeDtypeStruct) else jax.device_put(x), args)
         return pool.submit(jax.jit(step).lower(*args).compile), args
 
     for which in PASSES:

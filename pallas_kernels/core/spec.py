@@ -58,7 +58,7 @@ class Control:
 
 
 def gain_control(op: AnyOp, gain: float = 0.01) -> Control:
-    """The op, and so each of its gradients, too large by `gain`. That hides easily in bfloat16's noise. Indices are off by 1."""
+    """The op, and its gradients, too large by `gain`, which hides easily in bfloat16's noise. Indices are off by 1."""
 
     def amplified(out: jax.Array) -> jax.Array:
         return (out.astype(jnp.float32) * (1 + gain)).astype(out.dtype) if calls.is_float(out) else out + 1

@@ -60,8 +60,8 @@ class Gradients:
     def scale_terms(self) -> jax.Array:
         """Each logit times its gradient. `softmax.scale_gradient` takes their sum.
 
-        A side's gradients sum to 0, so its logits can be shifted. In a near class the two products cancel to first order
-        in u, so they are regrouped around u.
+        A side's gradients sum to 0, so its logits can be shifted. In a near class the two products cancel to first
+        order in u, so they are regrouped around u.
         """
         classes, slopes = self._classes, self._slopes
         near = classes.q_shifted * slopes.both + classes.small_difference * slopes.p

@@ -134,8 +134,8 @@ def terms(frame: Frame, q_logits: jax.Array, p_logits: jax.Array, method: Method
 def of_sums(pair: Pair, sums: Sums, beta: float) -> Jsd:
     """The JSD, from the sums over a whole row.
 
-    An error in the pair's `log_ratio` moves every u by the same drift. That adds β(1−β)·drift²/2 to the value, and takes
-    β(1−β)·drift from q's part. In a tiny JSD that part is β times the value, which shows how large the drift was.
+    An error in the pair's `log_ratio` moves every u by the same drift. That adds β(1−β)·drift²/2 to the value, and
+    takes β(1−β)·drift from q's part. In a tiny JSD that part is β times the value, which shows how large the drift was.
     """
     spread = beta * (1 - beta)
     drift = jnp.where(sums.value < _DRIFT_MATTERS * spread, (beta * sums.value - sums.q_part) * (1 / spread), 0)

@@ -125,7 +125,7 @@ def normalised(pair: Pair, sums: Sums) -> Kl:
 def merge(parts: Kl, scale: Scale | None, over: Over, ulps: Ulps) -> Kl:
     """The chain rule: the KL between the parts' masses, plus the mean of the KLs within them.
 
-    No term is negative, so each keeps its accuracy. For the first, a part acts as one class, whose logits are its maxima.
+    No term is negative, so each keeps its accuracy. In the first, a part acts as a class whose logits are its maxima.
     """
     q, p, log_ratio = parts.pair
     pair = Pair.merged(q, p, scale, over, ulps)

@@ -1,6 +1,6 @@
 """Moves per-row values into and out of kernels.
 
-A column, float32 [rows, 1], is padded to 128 lanes in VMEM and in HBM. So a pytree of columns crosses over as one array.
+A column, float32 [rows, 1], is padded to 128 lanes in VMEM and in HBM. So a pytree of columns crosses as one array.
 """
 
 import jax
@@ -20,8 +20,8 @@ def side_by_side(columns: PyTree) -> Float[Array, "rows leaves"] | None:
 
 def apart(packed: Float[Array, "rows lanes"] | None, like: PyTree) -> PyTree:
     """The inverse of `side_by_side`, inside a kernel or outside."""
-    structure = jax.tree.structure(like)
-    return structure.unflatten([] if packed is None else [packed[:, i : i + 1] for i in range(structure.num_leaves)])
+    leaves = [] if packed is None else [packed[:, i : i + 1] for i in range(len(jax.tree.leaves(like)))]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
 def height(columns: PyTree) -> int:
@@ -41,6 +41,6 @@ def as_rows(columns: PyTree) -> Float[Array, "leaves rows"]:
 
 def from_rows(written: Float[Array, "blocks parts leaves block_rows"], like: PyTree) -> PyTree:
     """Outside a kernel: what `as_rows` gave for each block of rows and part of the classes, as [rows, parts] leaves."""
-    structure = jax.tree.structure(like)
     parts = written.shape[1]
-    return structure.unflatten(written[:, :, i].swapaxes(1, 2).reshape(-1, parts) for i in range(structure.num_leaves))
+    leaves = [written[:, :, i].swapaxes(1, 2).reshape(-1, parts) for i in range(len(jax.tree.leaves(like)))]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)

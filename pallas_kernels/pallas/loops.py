@@ -23,7 +23,7 @@ def loop(stop: Index, body: Callable[[jax.Array], None], start: Index = 0) -> No
 
 
 def fold(count: int, body: Callable[[jax.Array, T], T], carry: T, unroll: int = 1) -> T:
-    """Folds `body(i, carry)` over i up to `count`, with `unroll` of them in each turn. Mosaic unrolls only whole loops."""
+    """Folds `body(i, carry)` over i up to `count`, `unroll` of them in each turn. Mosaic unrolls only whole loops."""
 
     def one_turn(turn: Index, carry: T) -> T:
         return lax.fori_loop(0, unroll, lambda i, x: body(turn * unroll + jnp.int32(i), x), carry, unroll=True)
@@ -43,7 +43,7 @@ def tile_slice(index: Index, size: int) -> pl.Slice:
 
 
 def in_bands(ref: Ref, body: Callable[[pl.Slice], None], most_registers: int = 256) -> None:
-    """Runs `body(rows)` on a matrix a band of rows at a time, so that the kernel's code does not grow with the matrix."""
+    """Runs `body(rows)` on a matrix a band of rows at a time, so that the code does not grow with the matrix."""
     rows, lanes = ref.shape
     height = tiling.sublanes(ref.dtype)
     while rows % (2 * height) == 0 and 2 * height * lanes <= most_registers * tiling.SUBLANES * tiling.LANES:

@@ -102,8 +102,8 @@ def run(program: Program, inputs: Sequence[jax.Array], row: PyTree, block: Block
     # Two pieces that store the same classes must take turns, so one block does both.
     shared = int(bool(program.dtypes and pieces.repeated and not padding))
     across = pieces.count - shared
-    row_structure = jax.tree.structure(row)
-    totals_structure = jax.tree.structure(totals_of(program, inputs, row))
+    row_leaves, row_structure = jax.tree.flatten(row)
+    total_leaves, totals_structure = jax.tree.flatten(totals_of(program, inputs, row))
 
     def kernel(inputs: tuple[Sequence[Ref], Ref], outputs: tuple[Sequence[Ref], Ref], _: PyTree) -> None:
         in_refs, row_ref = inputs
@@ -113,7 +113,7 @@ def run(program: Program, inputs: Sequence[jax.Array], row: PyTree, block: Block
         first = lax.rem(index, jnp.int32(across))
 
         def one_piece(j: jax.Array) -> None:
-            given = row_structure.unflatten(row_ref[i, k] for k in range(row_structure.num_leaves))
+            given = jax.tree.unflatten(row_structure, [row_ref[i, k] for k in range(len(row_leaves))])
             totals = program.run(_PieceSweep(pieces, in_refs, out_refs, i, j), given)
             for k, total in enumerate(jax.tree.leaves(totals)):
                 totals_ref[k, i, j] = total
@@ -125,7 +125,7 @@ def run(program: Program, inputs: Sequence[jax.Array], row: PyTree, block: Block
 
     inputs = [jnp.pad(x, ((0, 0), (padding, 0))) if padding else x for x in inputs]
     arrays = [jax.ShapeDtypeStruct(inputs[0].shape, dtype) for dtype in program.dtypes]
-    num_totals = totals_structure.num_leaves
+    num_totals = len(total_leaves)
     totals = jax.ShapeDtypeStruct((num_totals, rows, pieces.count), jnp.float32) if num_totals else None
     arrays, written = launch(
         kernel,
@@ -135,4 +135,5 @@ def run(program: Program, inputs: Sequence[jax.Array], row: PyTree, block: Block
         blocks=rows * across,
         fast_math=plan.fast_math,
     )
-    return Out(totals_structure.unflatten(written[k] for k in range(num_totals)), tuple(x[:, padding:] for x in arrays))
+    found = jax.tree.unflatten(totals_structure, [written[k] for k in range(num_totals)])
+    return Out(found, tuple(x[:, padding:] for x in arrays))

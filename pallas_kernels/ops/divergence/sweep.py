@@ -55,7 +55,7 @@ class Program:
       name: the kernel's name in profiles.
       run: `run(sweep, row)` makes the passes, and gives a pytree of columns. `row` is one too.
       dtypes: the dtypes in which its arrays are stored.
-      cost: roughly its vector operations and transcendentals per class. They size its chunks, and guide XLA's scheduler.
+      cost: roughly its vector operations and transcendentals per class. They size its loops, and guide XLA.
     """
 
     name: str

@@ -409,6 +409,7 @@ def linear_top_k(
     k = arguments.integer("k", k, 1, min(call.classes, top_k.MOST_CLASSES))
     scale = scalars.inverse_temperature(temperature)
     (best,) = call.summary([Selection(None, scale)], top_k=k).selections
+    assert best.indices is not None
     is_padding = best.logits == -jnp.inf
     if call.where is not None:
         is_padding |= ~call.where[..., None]

@@ -1,4 +1,4 @@
-"""The backward pass, for packed tokens: one more walk over the logits, or none if the forward pass has done its work."""
+"""The backward pass, for packed tokens: one more walk over the logits, or none if the forward pass did its work."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float
 
 from pallas_kernels.core import vma
 from pallas_kernels.numerics import jsd, kl, softmax
@@ -22,7 +22,8 @@ from pallas_kernels.numerics.softmax import LAST_AXIS, LOWEST, Scale, Softmax
 from pallas_kernels.ops.fused_loss import projection, selection
 from pallas_kernels.ops.fused_loss.config import ROW_MULTIPLE, one_tile
 from pallas_kernels.ops.fused_loss.lists import Ranking
-from pallas_kernels.ops.fused_loss.plan import Head, Plan, Selected
+from pallas_kernels.ops.fused_loss.packing import map_chunks
+from pallas_kernels.ops.fused_loss.plan import Head, Plan, Selected, with_hidden
 from pallas_kernels.ops.fused_loss.walk import Batch, Job, SavedLogits, Start, Tile, Visited, Walked
 from pallas_kernels.pallas import tiling
 
@@ -199,14 +200,9 @@ def _jsd_by_chunks(plan: Plan, batch: Batch, given: Given) -> Found:
     )
 
     def one_chunk(chunk: tuple[jax.Array, list[jax.Array], Given]) -> Found:
-        first, hiddens, given = chunk
-        heads = [head._replace(hidden=x) for head, x in zip(batch.heads, hiddens, strict=True)]
-        count = height if isinstance(batch.count, int) else jnp.clip(batch.count - first, 0, height)
-        return _passes(of_chunk, Batch(heads, count), given)
+        positions, hiddens, given = chunk
+        unmasked = height if isinstance(batch.unmasked, int) else jnp.clip(batch.unmasked - positions[0, 0], 0, height)
+        return _passes(of_chunk, Batch(with_hidden(batch.heads, hiddens), unmasked), given)
 
-    def in_chunks(arrays: PyTree) -> PyTree:
-        return jax.tree.map(lambda x: x.reshape(-1, height, x.shape[1]), arrays)
-
-    firsts = jnp.arange(0, batch.tokens, height, dtype=jnp.int32)
-    found = lax.map(one_chunk, (firsts, in_chunks([head.hidden for head in batch.heads]), in_chunks(given)))
-    return jax.tree.map(lambda x: x.reshape(-1, x.shape[2]), found)
+    positions = jnp.arange(batch.tokens, dtype=jnp.int32)[:, None]
+    return map_chunks(one_chunk, height, (positions, [head.hidden for head in batch.heads], given))

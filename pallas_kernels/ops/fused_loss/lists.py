@@ -149,7 +149,7 @@ def _place_by_turns(values: Values, columns: Columns, width: int) -> Placed:
 
 
 def _rank_by_insertion(ranking: Ranking, logits: Logits, first: jax.Array, k: int) -> Ranking:
-    """Each turn moves a row's largest remaining logit into its ranking. One that is too small lands beyond the top k."""
+    """Each turn moves a row's largest remaining logit into its ranking. One that is too small lands beyond k."""
     numbers = _column_numbers(*logits.shape)
     is_front = _column_numbers(*ranking.logits.shape) == 0
 

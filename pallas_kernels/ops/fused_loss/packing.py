@@ -1,7 +1,10 @@
 """Moves the unmasked tokens to the front, so that whole tiles of masked ones can be skipped."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, PyTree
 
 from pallas_kernels.core.types import Index
@@ -55,3 +58,9 @@ class Packing:
 
 def _take(x: jax.Array, rows: jax.Array) -> jax.Array:
     return jnp.take(x, rows, axis=0, mode="clip")
+
+
+def map_chunks(function: Callable[[PyTree], PyTree], height: int, packed: PyTree) -> PyTree:
+    """`function` on `height` rows at a time, of a pytree of packed arrays."""
+    chunks = jax.tree.map(lambda x: x.reshape(-1, height, x.shape[1]), packed)
+    return jax.tree.map(lambda x: x.reshape(-1, x.shape[2]), lax.map(function, chunks))

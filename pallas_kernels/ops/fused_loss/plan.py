@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import jax
@@ -33,6 +33,10 @@ class Head(NamedTuple):
     hidden: Any = None
     kernel: Any = None
     bias: Any = None
+
+
+def with_hidden(heads: Sequence[Head], hiddens: Iterable[jax.Array]) -> list[Head]:
+    return [head._replace(hidden=x) for head, x in zip(heads, hiddens, strict=True)]
 
 
 class HeadOptions(NamedTuple):

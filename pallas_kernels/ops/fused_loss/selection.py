@@ -96,9 +96,8 @@ def gradient(plan: Plan, tile: Tile, weights: Weights, with_scale: bool) -> Grad
 
     is_listed, listed = lists.place(plan.kernels.lists, weights.listed, tile.columns(weights.indices), z.shape[1])
     if plan.top_k:  # Its classes were in the sum as well.
-        dz = of_softmax + jnp.where(is_listed, listed, 0)
-    else:
-        dz = jnp.where(is_listed, listed, of_softmax)
+        listed = listed + of_softmax
+    dz = jnp.where(is_listed, listed, of_softmax)
     if weights.total is not None:
         dz += jnp.where(z == -jnp.inf, 0, weights.total)
 

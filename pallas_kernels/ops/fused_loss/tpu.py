@@ -20,7 +20,7 @@ from jaxtyping import PyTree
 from pallas_kernels.core import vma
 from pallas_kernels.ops.fused_loss import tpu_config, tpu_product_config, tpu_products, tpu_walk
 from pallas_kernels.ops.fused_loss.plan import Head, HeadOptions, Plan
-from pallas_kernels.ops.fused_loss.tpu_walk import Launch, Slab
+from pallas_kernels.ops.fused_loss.tpu_blocks import Launch, Slab
 from pallas_kernels.ops.fused_loss.walk import Batch, Job, Walked, classes_to_save, joined
 from pallas_kernels.pallas import tiling
 
@@ -31,6 +31,14 @@ class _Range(NamedTuple):
     start: int
     stop: int
     is_saved: bool
+
+
+class _Slabs(NamedTuple):
+    """The fields of some `Slab`s."""
+
+    start: np.ndarray
+    stop: np.ndarray
+    steps: np.ndarray
 
 
 class _Backward:
@@ -47,14 +55,14 @@ class _Backward:
         self.block_classes = tpu_product_config.block_classes(plan.problem, self._width, config.backward_classes)
         self.unit = math.lcm(self._step_classes, self.block_classes)  # A slab has a multiple of these classes.
 
-    def _slabs(self, classes: _Range, fewest_steps: int) -> Slab:
-        """Nearly equal slabs, as arrays. They may be larger than asked for, so that no step has to idle."""
+    def _slabs(self, classes: _Range, fewest_steps: int) -> _Slabs:
+        """Nearly equal slabs. They may be larger than asked for, so that no step has to idle."""
         units = pl.cdiv(classes.stop - classes.start, self.unit)
         count = pl.cdiv(units, max(self._plan.config.backward_classes // self.unit, 1))
         count = max(min(count, units // pl.cdiv(fewest_steps * self._step_classes, self.unit)), 1)
         edges = np.minimum(classes.start + np.arange(count + 1) * units // count * self.unit, classes.stop)
         steps = np.maximum(tiling.round_up(np.diff(edges), self._step_classes) // self._step_classes, fewest_steps)
-        return Slab(*(np.int32(x) for x in (edges[:-1], edges[1:], steps)))
+        return _Slabs(*(x.astype(np.int32) for x in (edges[:-1], edges[1:], steps)))
 
     def run(self, job: Job, batch: Batch, classes: _Range, gradients: Sequence[Head]) -> Walked:
         plan = self._plan
@@ -73,7 +81,7 @@ class _Backward:
             pieces=pieces,
         )
 
-        def one_slab(gradients: Sequence[Head], slab: Slab) -> tuple[Sequence[Head], PyTree]:
+        def one_slab(gradients: list[Head], slab: Slab) -> tuple[list[Head], PyTree]:
             out = tpu_walk.run(plan, job, batch, launch, slab, [x.hidden for x in gradients] if pieces else None)
             added = []
             for n, (d_hidden, d_kernel, d_bias) in enumerate(gradients):
@@ -91,7 +99,9 @@ class _Backward:
         with_room = [
             x if x.bias is None else x._replace(bias=jnp.pad(x.bias, ((0, 0), (0, slab_classes)))) for x in gradients
         ]
-        added, states = lax.scan(one_slab, vma.vary_over(with_room, vma.varying_axes(batch)), slabs)
+        added, states = lax.scan(
+            one_slab, vma.vary_over(with_room, vma.varying_axes(batch)), Slab(*map(jnp.asarray, slabs))
+        )
         without_room = (x if x.bias is None else x._replace(bias=x.bias[:, :-slab_classes]) for x in added)
         return Walked(None, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), states), (), tuple(without_room))
 

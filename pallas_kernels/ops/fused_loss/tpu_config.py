@@ -71,8 +71,8 @@ def mxu_passes(problem: Problem) -> int:
 def pulls_apart(problem: Problem) -> bool:
     """Whether a backward pass that projects leaves the hidden states' gradient to a kernel of its own.
 
-    At a large hidden size that gradient would crowd the tokens out of VMEM. At a small one, a second product in the same
-    kernel helps to hide the vector work, and saves reading `dz` once more.
+    At a large hidden size that gradient would crowd the tokens out of VMEM. At a small one, a second product in the
+    same kernel helps to hide the vector work, and saves reading `dz` once more.
     """
     return max(x.size for x in problem.heads[: problem.trained]) >= _LARGE_HIDDEN_SIZE
 
@@ -175,8 +175,8 @@ def _seconds(problem: Problem, work: Pass, tiles: Tiles, launches: int) -> float
     logits = problem.tokens * steps_across * tiling.round_up(tiles.width, chip.info.mxu_column_size)
 
     flops = 2 * mxu_passes(problem) * logits * sum(x.size for x in (*work.projected, *work.pulled))
-    flops *= max(chip.info.mxu_column_size / 2 / tiles.height, 1)  # Fewer rows do not hide the loading of weights.
-    mxu = flops / chip.info.bf16_ops_per_second
+    slowdown = max(chip.info.mxu_column_size / 2 / tiles.height, 1)  # Few rows do not hide the loading of weights.
+    mxu = flops * slowdown / chip.info.bf16_ops_per_second
     vector = logits * problem.vector_ops * 0.75 / REGISTER * rates.vector_cycles / rates.hertz
     # Only in straight-line code does the vector unit work beside the matrix unit.
     compute = max(mxu, vector) if tiles.turns == 1 else mxu + vector

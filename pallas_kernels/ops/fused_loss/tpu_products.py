@@ -1,8 +1,8 @@
 """The ordinary products that turn one slab's `dz` into gradients on a TPU.
 
 In both, the grid is (blocks of the hidden size, blocks of the result's other axis, blocks of the axis that is summed),
-and the cores split the first. A block's float32 sum stays in VMEM. The result overwrites the gradient so far, and masked
-tokens are skipped. Neither branches for its first or last step, so that the work on the sum overlaps the product.
+and the cores split the first. A block's float32 sum stays in VMEM. The result overwrites the gradient so far, and
+masked tokens are skipped. Neither branches for its first or last step, so the work on the sum overlaps the product.
 """
 
 import math
@@ -17,7 +17,7 @@ from jax.experimental.pallas import tpu as pltpu
 from pallas_kernels.core.types import Index, Ref
 from pallas_kernels.ops.fused_loss import projection, tpu_product_config
 from pallas_kernels.ops.fused_loss.plan import Plan
-from pallas_kernels.ops.fused_loss.tpu_walk import Slab
+from pallas_kernels.ops.fused_loss.tpu_blocks import Slab
 from pallas_kernels.ops.fused_loss.walk import Batch
 from pallas_kernels.pallas import tiling
 from pallas_kernels.pallas.launch import for_aliasing, launch
@@ -32,7 +32,7 @@ class _Table(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch, slab: Slab, classes: int) -> "_Table":
-        return cls(*(jnp.reshape(jnp.int32(x), 1) for x in (batch.count, slab.start // classes)))
+        return cls(*(jnp.reshape(jnp.int32(x), 1) for x in (batch.unmasked, slab.start // classes)))
 
 
 def kernel_gradient(
@@ -92,7 +92,7 @@ def kernel_gradient(
         (overwritten,),
         name="fused_loss_dkernel",
         backend=plan.backend,
-        grid=(across, pl.cdiv(slab.stop - slab.start, classes), pl.cdiv(batch.count, tiles.tokens)),
+        grid=(across, pl.cdiv(slab.stop - slab.start, classes), pl.cdiv(batch.unmasked, tiles.tokens)),
         semantics=("parallel", "arbitrary", "arbitrary"),
         in_specs=(
             pl.BlockSpec(memory_space=pl.ANY),  # It is never read.
@@ -148,7 +148,7 @@ def hidden_gradient(
         (overwritten,),
         name="fused_loss_dhidden",
         backend=plan.backend,
-        grid=(across, pl.cdiv(batch.count, tiles.tokens), pl.cdiv(slab.stop - slab.start, classes)),
+        grid=(across, pl.cdiv(batch.unmasked, tiles.tokens), pl.cdiv(slab.stop - slab.start, classes)),
         semantics=("parallel", "arbitrary", "arbitrary"),
         in_specs=(
             sum_spec,

@@ -13,7 +13,7 @@ from pallas_kernels.numerics.softmax import Scale
 from pallas_kernels.ops.fused_loss import backward, forward, selection, tangent
 from pallas_kernels.ops.fused_loss.forward import Found, Given, WeightSums
 from pallas_kernels.ops.fused_loss.packing import Packing
-from pallas_kernels.ops.fused_loss.plan import Head, Operands, Plan, Selected, Selection, Summary
+from pallas_kernels.ops.fused_loss.plan import Head, Operands, Plan, Selected, Selection, Summary, with_hidden
 from pallas_kernels.ops.fused_loss.walk import Batch
 
 _HARMLESS = 1  # As a maximum, a sum or a logit, this gives a masked token no NaN.
@@ -29,10 +29,9 @@ class _Packed:
         self.batch = Batch(self.heads(operands.heads), self.packing.count)
 
     def heads(self, heads: Sequence[Head]) -> list[Head]:
-        def packed(hidden: jax.Array) -> jax.Array:
-            return self.packing.pack(hidden.astype(jnp.bfloat16) if self._plan.policy.dot == "bf16" else hidden)
-
-        return [head._replace(hidden=packed(head.hidden)) for head in heads]
+        is_cast = self._plan.policy.dot == "bf16"
+        hiddens = [x.hidden.astype(jnp.bfloat16) if is_cast else x.hidden for x in heads]
+        return with_hidden(heads, self.packing.pack(hiddens))
 
     def given(self, found: Found | None = None) -> Given:
         """Once a top k has been `found`, its classes count as listed."""
@@ -61,7 +60,7 @@ class _Packed:
         return Scale.of(None if x is None else jnp.broadcast_to(x, (self.batch.tokens, 1)), self._plan.backend.ulps)
 
 
-def _inverse_temperatures(operands: Operands) -> list:
+def _inverse_temperatures(operands: Operands) -> list[jax.Array | None]:
     """Of each selection, and last of the divergence."""
     return [*(x.inverse_temperature for x in operands.selections), operands.inverse_temperature]
 
@@ -109,7 +108,7 @@ def _backward(plan: Plan, operands: Operands, found: Found, cotangent: Summary, 
     has_weight_sums = found.weight_sums is not None and found.weight_sums.sums.size > 0
     if has_weight_sums and _specialise(plan, dtypes).averages_weights and weights.selections[0] is not None:
         d_hidden = backward.from_weight_sums(plan, operands.heads[0], found, weights.selections[0])
-        heads, totals = (Head(hidden=d_hidden),), [None, None]
+        heads, totals = backward.Gradients((Head(hidden=d_hidden),), [None, None])
     else:
         wanted_scales = [x is not None for x in _inverse_temperatures(dtypes)]
         heads, totals = backward.by_walking(plan, packed.batch, found, weights, dtypes.heads, wanted_scales)

@@ -1,19 +1,20 @@
 """The contract between the fused losses' maths and what runs it.
 
 The maths is a *job*: a function of one tile of logits, [tokens, classes], that never sees a ref or a grid. An
-implementation *walks* over the tiles. It projects each one, or loads it if it was saved, and gives it to the job. If the
-job answers with the gradient of those logits, the walk multiplies that out.
+implementation *walks* over the tiles. It projects each one, or loads it if it was saved, and gives it to the job. If
+the job answers with the gradient of those logits, the walk multiplies that out.
 """
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
 from pallas_kernels.core.types import Index
+from pallas_kernels.ops.fused_loss.config import ROW_MULTIPLE
 from pallas_kernels.ops.fused_loss.lists import ELSEWHERE
 from pallas_kernels.ops.fused_loss.plan import Head
 
@@ -90,19 +91,19 @@ class Job(NamedTuple):
 
     def parts_like(self, heads: int) -> PyTree:
         """The structure of the job's parts."""
-        rows = 16
-        logits = jax.ShapeDtypeStruct((rows, 128), jnp.float32)
-        index = jax.ShapeDtypeStruct((), jnp.int32)
+        rows = ROW_MULTIPLE
+        logits: Any = jax.ShapeDtypeStruct((rows, 128), jnp.float32)
+        index: Any = jax.ShapeDtypeStruct((), jnp.int32)
         given = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, x.shape[1]), x.dtype), self.given)
         state = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, x.width), x.dtype), self.start)
         return jax.eval_shape(self.visit, Tile([logits] * heads, index, index, index), given, state).parts
 
 
 class Batch(NamedTuple):
-    """The heads, with hidden states for a whole number of tiles. Tiles after the first `count` tokens are skipped."""
+    """The heads, with hidden states for a whole number of tiles. Only the tiles of the first tokens are walked."""
 
     heads: Sequence[Head]
-    count: Index  # At least 1.
+    unmasked: Index  # How many those are: at least 1.
 
     @property
     def tokens(self) -> int:

@@ -65,33 +65,34 @@ class _Walk:
     def rows_of(self, tree: PyTree, row: jax.Array) -> PyTree:
         return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, row, self.height), tree)
 
-    def add_gradients(
-        self, sums: Sequence[Head], heads: Sequence[Head], visited: Visited, row: jax.Array
-    ) -> tuple[Head, ...]:
-        """Multiplies one tile's `dz` out."""
-        added = []
-        for options, (d_hidden, d_kernel, d_bias), head, dz in zip(
-            self.plan.heads, sums, heads, visited.dz, strict=False
-        ):
-            if dz is not None:
-                operand = dz.astype(projection.operand_dtype(self.plan))
-                if d_hidden is not None:
-                    earlier = self.rows_of(d_hidden, row)
-                    earlier = earlier if visited.kept is None else earlier * visited.kept
-                    own = projection.hidden_gradient(self.plan, options, operand, head.kernel)
-                    d_hidden = _update(d_hidden, earlier + own, row)
-                if d_kernel is not None:
-                    d_kernel += projection.kernel_gradient(self.plan, options, head.hidden, operand)
-                if d_bias is not None:
-                    d_bias += dz.sum(0, keepdims=True)
-            added.append(Head(d_hidden, d_kernel, d_bias))
-        return tuple(added)
+    def add_gradients(self, n: int, sums: Head, head: Head, visited: Visited, row: jax.Array) -> Head:
+        """Multiplies one tile's `dz` out, for head number `n`."""
+        options, dz = self.plan.heads[n], visited.dz[n]
+        if dz is None:
+            return sums
+        d_hidden, d_kernel, d_bias = sums
+        operand = dz.astype(projection.operand_dtype(self.plan))
+        if d_hidden is not None:
+            earlier = self.rows_of(d_hidden, row)
+            earlier = earlier if visited.kept is None else earlier * visited.kept
+            own = projection.hidden_gradient(self.plan, options, operand, head.kernel)
+            d_hidden = _update(d_hidden, earlier + own, row)
+        if d_kernel is not None:
+            d_kernel += projection.kernel_gradient(self.plan, options, head.hidden, operand)
+        if d_bias is not None:
+            d_bias += dz.sum(0, keepdims=True)
+        return Head(d_hidden, d_kernel, d_bias)
 
     def one_tile_of_classes(self, carry: _Carry, low: jax.Array, loads: bool, saves: bool) -> tuple[_Carry, PyTree]:
+        """That which has the classes from `low` on. It gives the job's parts."""
         plan, job = self.plan, self.job
         first = jnp.minimum(low, plan.classes - self.width)
         is_new = first + jnp.arange(self.width, dtype=jnp.int32)[None] >= low if plan.classes % self.width else None
         layers = self.classes_of(self.batch.heads, first)
+
+        def project(options: HeadOptions, head: Head) -> jax.Array:
+            product = projection.product(plan, options, head.hidden, head.kernel)
+            return projection.logits(plan, options, product, head.bias, is_new)
 
         def one_tile(i: jax.Array, inner: _Carry) -> _Carry:
             row = i * self.height
@@ -99,35 +100,32 @@ class _Walk:
             if loads:
                 logits = [lax.dynamic_slice(x, (row, low), (self.height, self.width)) for x in job.saved]
             else:
-                logits = [
-                    projection.logits(
-                        plan, options, projection.product(plan, options, x.hidden, x.kernel), x.bias, is_new
-                    )
-                    for options, x in zip(plan.heads, heads, strict=True)
-                ]
-            visited = job.visit(
-                Tile(logits, first, low, first + self.width), *self.rows_of((job.given, inner.state), row)
+                logits = list(map(project, plan.heads, heads))
+            tile = Tile(logits, first, low, high=first + self.width)
+            visited = job.visit(tile, self.rows_of(job.given, row), self.rows_of(inner.state, row))
+
+            update = functools.partial(_update, row=row)
+            gradients = (self.add_gradients(n, x, heads[n], visited, row) for n, x in enumerate(inner.gradients))
+            return _Carry(
+                parts=jax.tree.map(update, inner.parts, visited.parts),
+                state=jax.tree.map(update, inner.state, visited.state),
+                saved=tuple(map(functools.partial(update, column=low), inner.saved, logits)) if saves else inner.saved,
+                gradients=tuple(gradients),
             )
-            parts = jax.tree.map(functools.partial(_update, row=row), inner.parts, visited.parts)
-            state = jax.tree.map(functools.partial(_update, row=row), inner.state, visited.state)
-            saved = (
-                tuple(_update(x, z, row, low) for x, z in zip(inner.saved, logits, strict=True))
-                if saves
-                else inner.saved
-            )
-            return _Carry(parts, state, saved, self.add_gradients(inner.gradients, heads, visited, row))
 
         parts = jax.tree.map(lambda _: jnp.ones((self.batch.tokens, 1), jnp.float32), self.parts_like)
         # What the last tile shares with the one before has a gradient of 0, so it is written back as it was.
         sums = jax.tree.map(lambda x: x.astype(jnp.float32), tuple(self.classes_of(carry.gradients, first)))
         start = self.varying(carry._replace(parts=parts, gradients=sums))
-        inner = lax.fori_loop(jnp.int32(0), jnp.int32(pl.cdiv(self.batch.count, self.height)), one_tile, start)
+        inner = lax.fori_loop(jnp.int32(0), jnp.int32(pl.cdiv(self.batch.unmasked, self.height)), one_tile, start)
 
         def stored(options: HeadOptions, whole: Head, tile: Head) -> Head:
-            kernel = (
-                None if tile.kernel is None else _update(whole.kernel, tile.kernel, *options.kernel_order(first, 0))
+            row, column = options.kernel_order(first, jnp.int32(0))
+            return Head(
+                hidden=tile.hidden,
+                kernel=None if tile.kernel is None else _update(whole.kernel, tile.kernel, row, column),
+                bias=None if tile.bias is None else _update(whole.bias, tile.bias, 0, first),
             )
-            return Head(tile.hidden, kernel, None if tile.bias is None else _update(whole.bias, tile.bias, 0, first))
 
         gradients = tuple(map(stored, plan.heads, carry.gradients, inner.gradients))
         return inner._replace(parts=None, gradients=gradients), jax.tree.map(lambda x: x[:, 0], inner.parts)

@@ -3,12 +3,13 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.ops.divergence import oracle, reference
-from tests.helpers import every_implementation
+from tests.helpers import every_implementation, without_gpu
 
 
 @functools.cache
@@ -34,9 +35,9 @@ def worst_error(loss, beta, temperature):
 @pytest.mark.slow
 @every_implementation
 @pytest.mark.parametrize(("beta", "temperature"), [(0, 1.0), (1, 0.7), (0.5, 1.0), (0.999, 3.0)])
-def test_value_is_within_1e_4_of_float64(implementation, beta, temperature):
+def test_value_is_within_1e_5_of_float64(implementation, beta, temperature):
     loss = pk.jsd(*logits(), beta=beta, temperature=temperature, implementation=implementation)
-    assert worst_error(loss, beta, temperature) < 1e-4
+    assert worst_error(loss, beta, temperature) < 1e-5
 
 
 def test_the_plain_formula_is_not():
@@ -66,3 +67,36 @@ def test_gradients_near_convergence(implementation, beta):
 def test_accuracy_holds_on_the_roughest_chip(beta):
     loss = jax.jit(pk.emulate(functools.partial(pk.jsd, beta=beta, temperature=0.7), on="v5e"))(*logits())
     assert worst_error(loss, beta, 0.7) < 1e-4
+
+
+@functools.cache
+def narrow_logits():
+    """Peaked and flat rows. In the nearest, only a few logits near 0 differ at all."""
+    rng = np.random.default_rng(0)
+    student = np.repeat([3, 0.05], 16)[:, None] * rng.standard_normal((32, 9000))
+    teacher = student + np.tile(np.geomspace(1e-4, 3, 16), 2)[:, None] * rng.standard_normal(student.shape)
+    return student.astype(jnp.bfloat16), teacher.astype(jnp.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("on", "most"), [(None, 1e-5), *(pytest.param(on, 1e-4, marks=pytest.mark.slow) for on in ("v5e", "v6e"))]
+)
+def test_the_shorter_form_for_bfloat16(on, most):
+    loss = functools.partial(pk.kl_div_with_logits, temperature=0.75, implementation="interpret")
+    got = jax.jit(pk.emulate(loss, on) if on else loss)(*narrow_logits())
+    expected = oracle.jsd(*(x.astype(np.float64) for x in narrow_logits()), 0, 0.75)
+    assert expected.min() < 1e-7
+    np.testing.assert_allclose(got, expected, rtol=most)
+
+
+@without_gpu
+def test_parts_that_agree_within_themselves(implementation):
+    """Only the masses of the blocks differ, and two blocks are masked or negligible."""
+    student = np.random.default_rng(0).standard_normal((1, 640)).astype(np.float32)
+    student[:, 384:512] = -np.inf
+    student[:, 512:] -= 200
+    teacher = student + np.float32(2**-10) * (np.arange(640) < 128)
+    options = {"implementation": implementation, "config": pk.DivergenceConfig(8, 128, 8, 128)}
+    with np.errstate(invalid="ignore"):
+        expected = oracle.jsd(student, teacher, 0, 1.0)
+    np.testing.assert_allclose(pk.kl_div_with_logits(student, teacher, **options), expected, rtol=1e-5)

@@ -26,7 +26,7 @@ def shaped(spec, shape, seed=0):
         pytest.param("jsd", (3, 1), None, id="one class"),
         pytest.param("kl_div_with_logits", (2, 262144), None, id="the widest real vocabulary"),
         pytest.param("kl_div_with_logits", (1, 1_000_003), None, id="rows too wide for VMEM"),
-        pytest.param("jsd", (9, 700), pk.DivergenceConfig(8, 256, 16, 384), id="one kernel per pass"),
+        pytest.param("jsd", (9, 700), pk.DivergenceConfig(8, 256, 16, 384), id="rows in parts"),
         pytest.param("kl_div", (2, 67, 130), None, id="a row axis that is not merged"),
         pytest.param("kl_div_with_logits", (43, 256), pk.DivergenceConfig(8, 256, 8, 128), id="slabs"),
     ],
