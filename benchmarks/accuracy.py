@@ -49,12 +49,8 @@ def divergences() -> Table:
         if has_gpu_kernels:
             with testing.gpu_interpreter():
                 errors.append(np.asarray(op(*args, implementation="gpu")) - exact)
-        table.add_row(
-            op.__name__,
-            args[0].dtype.name,
-            kind,
-            *(f"{np.abs(x / exact if kind == 'relative' else x).max():.0e}" for x in errors),
-        )
+        worst = (np.abs(x / exact if kind == "relative" else x).max() for x in errors)
+        table.add_row(op.__name__, args[0].dtype.name, kind, *(f"{x:.0e}" for x in worst))
     return table
 
 

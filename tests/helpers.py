@@ -49,7 +49,7 @@ def training_step(spec, inputs, wrt=None, **options):
 
 def floats_of(outputs):
     """The output that has a gradient. Any indices come before it."""
-    return jax.tree.leaves(outputs, is_leaf=lambda x: not isinstance(x, tuple))[-1]
+    return jax.tree.leaves(outputs)[-1]
 
 
 def equations(function, *args):

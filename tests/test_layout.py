@@ -50,7 +50,7 @@ def test_the_spec_describes_the_op(spec):
     parameters = inspect.signature(spec.function).parameters.keys()
     assert spec.signature.arguments.keys() == parameters - {"policy", "implementation", "config", "class_axis"}
     axes = {axis.lstrip("#*") for argument in spec.signature.arguments.values() for axis in argument.axes.split()}
-    assert set(spec.axes) <= axes
+    assert set(spec.axes) <= {*axes, *spec.signature.output_axes.split()}
     assert {axis for x in spec.signature.mesh_keywords.values() for axis in x.splits} <= {*axes, "sequence"}
     assert {"tpu", "interpret", "xla"} <= set(spec.implementations)
     assert ("gpu" in spec.implementations) == (spec.gpu_library is not None)

@@ -20,7 +20,7 @@ from pallas_kernels import sharding
 from pallas_kernels.core import calls
 from pallas_kernels.ops.registry import KERNELS
 from pallas_kernels.testing import verdicts
-from tests.helpers import check, every_kernel
+from tests.helpers import check, every_kernel, floats_of
 
 NAMES, RNG = ("a", "b", "c"), np.random.default_rng(0)
 LOSS = {"row_axis": "a", "class_axis": ("b", "c")}
@@ -171,7 +171,7 @@ def test_replicated_arrays_on_explicit_axes(spec):
         whole = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(explicit, jax.P())), arrays
         )
-        assert not any(jax.jit(call.with_gradients).trace(whole).out_info[0].sharding.spec)
+        assert not any(floats_of(jax.jit(call.with_gradients).trace(whole).out_info[0]).sharding.spec)
 
 
 @pytest.mark.parametrize(

@@ -45,24 +45,30 @@ def launch(
         return jax.ShapeDtypeStruct(x.shape, x.dtype, manual_axis_type=ManualAxisType())
 
     prefetched = () if tables is None else (tables,)
-    call = pl.pallas_call(
-        kernel,
-        jax.tree.map(out_shape, outputs),
-        grid_spec=pltpu.PrefetchScalarGridSpec(len(prefetched), vma.as_invariant(grid), in_specs, out_specs, scratch),
-        input_output_aliases=aliases or {},
-        compiler_params=pltpu.CompilerParams(
-            dimension_semantics=semantics,  # type: ignore[arg-type]
-            vmem_limit_bytes=backend.chip.vmem_budget,
-        ),
-        cost_estimate=cost,
-        interpret=backend.implementation == "interpret",
-        name=name,
-    )
-    if any(spec.memory_space == pl.ANY for spec in jax.tree.leaves((in_specs, out_specs))):
-        # Mosaic cannot lower a mapped block that stays in HBM, so under `vmap` the examples take turns.
-        call = jax.custom_batching.sequential_vmap(call)
-    operands = (*prefetched, *inputs)
-    return vma.vary_over(call(*vma.as_invariant(operands)), vma.varying_axes(operands))
+
+    def call(computed_sizes: Sequence[jax.Array | None], *operands: PyTree) -> PyTree:
+        sizes = tuple(
+            static if computed is None else computed for static, computed in zip(grid, computed_sizes, strict=True)
+        )
+        return pl.pallas_call(
+            kernel,
+            jax.tree.map(out_shape, outputs),
+            grid_spec=pltpu.PrefetchScalarGridSpec(len(prefetched), sizes, in_specs, out_specs, scratch),
+            input_output_aliases=aliases or {},
+            compiler_params=pltpu.CompilerParams(
+                dimension_semantics=semantics,  # type: ignore[arg-type]
+                vmem_limit_bytes=backend.chip.vmem_budget,
+            ),
+            cost_estimate=cost,
+            interpret=backend.implementation == "interpret",
+            name=name,
+        )(*operands)
+
+    # Mosaic cannot lower a mapped block that stays in HBM, so under `vmap` the examples then take turns.
+    stays_in_hbm = any(spec.memory_space == pl.ANY for spec in jax.tree.leaves((in_specs, out_specs)))
+    run = jax.custom_batching.sequential_vmap(call) if stays_in_hbm else call
+    operands = [size if isinstance(size, jax.Array) else None for size in grid], *prefetched, *inputs
+    return vma.vary_over(run(*vma.as_invariant(operands)), vma.varying_axes(operands))
 
 
 def for_aliasing(x: jax.Array, block_shape: Sequence[int], backend: Backend) -> jax.Array:

@@ -125,7 +125,8 @@ def test_the_race_against_xla_that_accelerators_get(monkeypatch):
 @pytest.mark.slow
 def test_a_shape_alone_runs_every_kernel_that_it_fits(bridge):
     outcome = bridge("--shape=64x64x64", "--output=json", "--implementation=xla")
-    assert outcome.code == 0 and [x["kernel"] for x in outcome.json["results"]] == ["matmul", "linear_cross_entropy"]
+    ran = [x["kernel"] for x in outcome.json["results"]]
+    assert outcome.code == 0 and ran == ["matmul", "linear_cross_entropy", "token_log_probs"]
 
 
 @pytest.mark.parametrize(

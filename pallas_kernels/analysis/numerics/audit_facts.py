@@ -27,6 +27,7 @@ class Facts:
       is_literal: whether it holds only constants, as a mask does.
       rounded_at: where it was rounded to 16 bits.
       exponent_rounded_at: if it is an exp, or a sum with one in it, where that exp's argument was rounded to 16 bits.
+      is_exp: whether it comes straight from an exp.
       depends_on: the accumulators that it is computed from.
       carries: those that it still contains, after nothing but adding and rescaling.
       adds_to: those to which it has added a term that does not depend on them, and where.
@@ -36,6 +37,7 @@ class Facts:
     is_literal: bool = False
     rounded_at: EqnPath | None = None
     exponent_rounded_at: EqnPath | None = None
+    is_exp: bool = False
     depends_on: frozenset[Accumulator] = frozenset()
     carries: frozenset[Accumulator] = frozenset()
     adds_to: dict[Accumulator, EqnPath] = dataclasses.field(default_factory=dict)
@@ -113,6 +115,7 @@ def _after_arithmetic(path: EqnPath, args: Sequence[Facts], out: Var, merged: Fa
 
     if name in ("exp", "exp2"):
         result.exponent_rounded_at = merged.rounded_at
+        result.is_exp = True
     elif name in primitives.ELEMENTWISE:
         operands = zip(eqn.invars, args, strict=True)
         result.rounded_at = _first(x.rounded_at for var, x in operands if x.rounded_at and _could_be_logits(var, out))
@@ -120,6 +123,8 @@ def _after_arithmetic(path: EqnPath, args: Sequence[Facts], out: Var, merged: Fa
     if name in _ADDS or name in _RESCALES:
         result.carries = merged.carries
         result.adds_to = merged.adds_to
+    if name == "mul" and any(x.is_exp for x in args):  # A partial softmax is moved to a new maximum.
+        result.exponent_rounded_at = _first(x.exponent_rounded_at for x in args if not x.is_exp)
     if name in _ADDS:
         result.exponent_rounded_at = merged.exponent_rounded_at
         # x + f(x) is a step of a recurrence, not of a sum.

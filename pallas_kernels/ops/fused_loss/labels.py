@@ -27,7 +27,9 @@ def _softplus(x: jax.Array, ulps: Ulps) -> jax.Array:
 @_softplus.defjvp
 def _softplus_jvp(ulps: Ulps, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
     (x,), (dx,) = primals, tangents
-    return _softplus(x, ulps), jnp.exp(-_softplus(-x, ulps)) * dx
+    smaller = jnp.exp(-jnp.abs(x))  # So a slope near 1 has none of the error of the chip's exp.
+    sigmoid = jnp.where(x > 0, 1, smaller) * elementary.reciprocal(1 + smaller)
+    return _softplus(x, ulps), sigmoid * dx
 
 
 class Label:

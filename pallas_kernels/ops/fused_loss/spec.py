@@ -23,7 +23,6 @@ from pallas_kernels.ops.fused_loss import api, oracle, reference, tpu_config
 from pallas_kernels.ops.fused_loss.config import FusedLossConfig
 from pallas_kernels.ops.fused_loss.implementations import IMPLEMENTATIONS
 from pallas_kernels.ops.fused_loss.plan import Head, problem_of
-from pallas_kernels.pallas import tiling
 from pallas_kernels.pallas.tiling import nbytes
 
 _LABELS = Argument(Kind.INTEGERS, "*tokens")
@@ -74,8 +73,9 @@ def _make_ranking(draw: Draw, shape: Shape, dtype: DTypeLike) -> Keywords:
     """The values lie on a grid, so every logit is exact on any chip. Otherwise rounding would decide near ties."""
     tokens, size, classes, k = shape
     head = _make_head(draw, "", tokens, size, classes, jnp.float32)
-    steps = {"hidden": 16, "kernel": tiling.floor_power_of_two(math.isqrt(64 * size))}
-    on_grid = {name: (jnp.round(x * steps[name]) / steps[name]).astype(dtype) for name, x in head.items()}
+    steps = {"hidden": 2**8, "kernel": 2**11}  # Their products leave float32 five bits for sums up to 32.
+    rounded = {name: jnp.round(x * steps[name]) / steps[name] for name, x in head.items()}
+    on_grid = {name: precision.round_to(x, jnp.bfloat16).astype(dtype) for name, x in rounded.items()}
     return on_grid | {"k": k, "temperature": np.float32(2)}
 
 

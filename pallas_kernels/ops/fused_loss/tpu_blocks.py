@@ -24,6 +24,10 @@ class Slab(NamedTuple):
     stop: Index
     steps: Index
 
+    def blocks(self, width: int) -> Index:
+        """How many blocks of this many classes cover it."""
+        return (self.stop - self.start + width - 1) // width
+
 
 class Launch(NamedTuple):
     """What is static in the kernel.

@@ -92,7 +92,7 @@ def kernel_gradient(
         (overwritten,),
         name="fused_loss_dkernel",
         backend=plan.backend,
-        grid=(across, pl.cdiv(slab.stop - slab.start, classes), pl.cdiv(batch.unmasked, tiles.tokens)),
+        grid=(across, slab.blocks(classes), batch.unmasked_tiles(tiles.tokens)),
         semantics=("parallel", "arbitrary", "arbitrary"),
         in_specs=(
             pl.BlockSpec(memory_space=pl.ANY),  # It is never read.
@@ -148,7 +148,7 @@ def hidden_gradient(
         (overwritten,),
         name="fused_loss_dhidden",
         backend=plan.backend,
-        grid=(across, pl.cdiv(batch.unmasked, tiles.tokens), pl.cdiv(slab.stop - slab.start, classes)),
+        grid=(across, batch.unmasked_tiles(tiles.tokens), slab.blocks(classes)),
         semantics=("parallel", "arbitrary", "arbitrary"),
         in_specs=(
             sum_spec,

@@ -182,8 +182,8 @@ def run(
     blocks = Blocks(plan, job, batch, launch)
     inputs = blocks.inputs(totals)
     shapes = blocks.output_shapes()
-    unmasked_blocks = pl.cdiv(batch.unmasked, launch.tokens)
-    table = Table(pl.cdiv(batch.unmasked, blocks.tiles.height), slab.start // launch.width, slab.stop, slab.steps)
+    unmasked_blocks = batch.unmasked_tiles(launch.tokens)
+    table = Table(batch.unmasked_tiles(blocks.tiles.height), slab.start // launch.width, slab.stop, slab.steps)
 
     logits = batch.tokens * blocks.cores * launch.most_steps * launch.width
     products = sum(x.shape[-1] for x in jax.tree.leaves(([x.hidden for x in inputs.heads], shapes.hidden_sums)))

@@ -109,6 +109,10 @@ class Batch(NamedTuple):
     def tokens(self) -> int:
         return len(self.heads[0].hidden)
 
+    def unmasked_tiles(self, height: int) -> Index:
+        """How many tiles or blocks of this many tokens must be walked."""
+        return (self.unmasked + height - 1) // height
+
 
 class Walked(NamedTuple):
     """What a walk gives. The rows of skipped tokens may hold anything.

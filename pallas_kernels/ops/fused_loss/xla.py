@@ -16,7 +16,7 @@ from jaxtyping import PyTree
 from pallas_kernels.core import vma
 from pallas_kernels.core.types import Index
 from pallas_kernels.ops.fused_loss import projection
-from pallas_kernels.ops.fused_loss.plan import Head, HeadOptions, Plan
+from pallas_kernels.ops.fused_loss.plan import Head, HeadOptions, Plan, with_hidden
 from pallas_kernels.ops.fused_loss.walk import Batch, Job, SavedLogits, Tile, Visited, Walked, classes_to_save
 
 
@@ -114,20 +114,25 @@ class _Walk:
             )
 
         parts = jax.tree.map(lambda _: jnp.ones((self.batch.tokens, 1), jnp.float32), self.parts_like)
-        # What the last tile shares with the one before has a gradient of 0, so it is written back as it was.
-        sums = jax.tree.map(lambda x: x.astype(jnp.float32), tuple(self.classes_of(carry.gradients, first)))
-        start = self.varying(carry._replace(parts=parts, gradients=sums))
-        inner = lax.fori_loop(jnp.int32(0), jnp.int32(pl.cdiv(self.batch.unmasked, self.height)), one_tile, start)
+        earlier = self.classes_of(carry.gradients, first)
+        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), earlier)
+        start = self.varying(
+            carry._replace(parts=parts, gradients=tuple(with_hidden(zeros, (x.hidden for x in earlier))))
+        )
+        inner = lax.fori_loop(jnp.int32(0), jnp.int32(self.batch.unmasked_tiles(self.height)), one_tile, start)
 
-        def stored(options: HeadOptions, whole: Head, tile: Head) -> Head:
-            row, column = options.kernel_order(first, jnp.int32(0))
-            return Head(
-                hidden=tile.hidden,
-                kernel=None if tile.kernel is None else _update(whole.kernel, tile.kernel, row, column),
-                bias=None if tile.bias is None else _update(whole.bias, tile.bias, 0, first),
-            )
+        def store(whole: jax.Array | None, old: jax.Array, new: jax.Array, axis: int) -> jax.Array | None:
+            if whole is None:
+                return None
+            new = new.astype(whole.dtype)
+            merged = new if is_new is None else jnp.where(is_new if axis else is_new.T, new, old)
+            return lax.dynamic_update_slice_in_dim(whole, merged, first, axis)
 
-        gradients = tuple(map(stored, plan.heads, carry.gradients, inner.gradients))
+        def stored(options: HeadOptions, whole: Head, old: Head, new: Head) -> Head:
+            kernel = store(whole.kernel, old.kernel, new.kernel, options.class_dimension)
+            return Head(new.hidden, kernel, store(whole.bias, old.bias, new.bias, 1))
+
+        gradients = tuple(map(stored, plan.heads, carry.gradients, earlier, inner.gradients))
         return inner._replace(parts=None, gradients=gradients), jax.tree.map(lambda x: x[:, 0], inner.parts)
 
 
