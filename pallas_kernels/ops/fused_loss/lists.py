@@ -157,7 +157,7 @@ def _rank_by_insertion(ranking: Ranking, logits: Logits, first: jax.Array, k: in
         ranking, left = state
         largest = LAST_AXIS.max(left)
         column = _least(jnp.where(left == largest, numbers, ELSEWHERE))
-        behind = Ranking(*(pltpu.roll(x, 1, axis=1) for x in ranking))
+        behind = Ranking(*(pltpu.roll(x, jnp.int32(1), axis=1) for x in ranking))
         stays = ranking.logits >= largest
         is_its_place = is_front | (behind.logits >= largest)
 
