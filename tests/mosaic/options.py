@@ -19,14 +19,15 @@ _STATIC_VALUES = {
 }
 _DTYPES = {Kind.FLOATS: jnp.float32, Kind.INTEGERS: jnp.int32, Kind.MASK: jnp.bool_, Kind.SCALAR: jnp.float32}
 _SAME_AXIS = {"all_keys": "keys"}  # On one device.
-_ONLY_WITH = {"hard_weight": "labels"}
+_ONLY_WITH = {"hard_weight": "labels", "beta": "tail"}
 
 
 def each_alone(spec, inputs):
     """For each value of each option, its name and the inputs with it. An option that `inputs` has is changed."""
     every = _values(spec, inputs)
     for name, values in every.items():
-        needed = {_ONLY_WITH[name]: every[_ONLY_WITH[name]][0]} if name in _ONLY_WITH else {}
+        other = _ONLY_WITH.get(name)
+        needed = {other: every[other][0]} if other in every else {}
         for value in values:
             yield f"{name}={value}", _with(spec, inputs, needed | {name: value})
 

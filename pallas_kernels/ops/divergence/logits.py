@@ -63,6 +63,14 @@ def kl_forward(method: Method) -> Program:
     return Program("kl_logits_forward", run, cost=(29, 2) if method.logits == Logits.NARROW else (50, 4))
 
 
+def _jsd_operations(method: Method) -> int:
+    """Roughly those of a class's terms. Only at β = 1/2 are the polynomials even."""
+    has_rough_log = method.ulps.log > method.ulps.exp
+    return (
+        50 + 8 * (method.logits == Logits.WIDE) + (12 + 12 * has_rough_log) * (method.beta != 0.5) + 5 * has_rough_log
+    )
+
+
 def jsd_forward(method: Method) -> Program:
     """Takes the scale, and gives a `Jsd`. It needs whole rows; parts take the next two programs instead."""
 
@@ -71,7 +79,7 @@ def jsd_forward(method: Method) -> Program:
         sums = sweep(_summed(jsd.terms, method), jsd.frame_of(pair, scale, method.beta))
         return jsd.of_sums(pair, across_lanes(sweep, sums), method.beta)
 
-    return Program("jsd_forward", run, cost=(64, 6))
+    return Program("jsd_forward", run, cost=(16 + _jsd_operations(method), 6))
 
 
 SOFTMAXES = Program("softmax_sums", _softmaxes_of_all_lanes, cost=(10, 2))
@@ -79,7 +87,7 @@ SOFTMAXES = Program("softmax_sums", _softmaxes_of_all_lanes, cost=(10, 2))
 
 def jsd_sums(method: Method) -> Program:
     """Takes the whole row's frame, and gives `jsd.Sums`."""
-    return one_pass("jsd_forward", _summed(jsd.terms, method), (), cost=(54, 4))
+    return one_pass("jsd_forward", _summed(jsd.terms, method), (), cost=(_jsd_operations(method), 4))
 
 
 def backward(method: Method, q_dtype: DTypeLike | None, p_dtype: DTypeLike | None, with_scale: bool) -> Program:
@@ -93,5 +101,10 @@ def backward(method: Method, q_dtype: DTypeLike | None, p_dtype: DTypeLike | Non
         return Out(gradients.scale_terms() if with_scale else None, tuple(side(gradients) for side, _ in stored))
 
     name, transcendentals = ("jsd_backward", 4) if method.beta else ("kl_logits_backward", 2)
-    vector_ops = (35 if method.beta else 21) + 18 * (not is_rounded) + 8 * (len(stored) == 2) + 35 * with_scale
+    vector_ops = (
+        (_jsd_operations(method) - 18 if method.beta else 21)
+        + 18 * (not is_rounded)
+        + 8 * (len(stored) == 2)
+        + 35 * with_scale
+    )
     return one_pass(name, step, dtypes, (vector_ops, transcendentals))

@@ -31,10 +31,11 @@ class _Combine(NamedTuple):
 _SUM = _Combine(jnp.add, jnp.sum, 0.0)
 _MAX = _Combine(jnp.maximum, jnp.max, -float("inf"))
 
-_CHUNK_REGISTERS = 128  # Enough independent work to fill the vector unit's pipeline.
+_CHUNK_REGISTERS = 64  # Enough independent work to fill the vector unit's pipeline.
 # Each turn of a loop fills and drains the units, which takes over a hundred cycles. So a turn takes several chunks, as
 # many as will not make the kernel slow to compile.
-_TURN_OPERATIONS = 20_000
+_TURN_OPERATIONS = 23_000
+_ROW_OPERATIONS = 30  # Of those, what the merging of its lanes takes for each row of the block.
 _MAXIMA_REGISTERS = 1024  # In a turn of the pass that takes the maxima.
 
 
@@ -91,7 +92,8 @@ class BlockSweep:
                 ref[:, columns] = x.astype(ref.dtype)
             return out.totals
 
-        return self._reduce(visit, _SUM, _TURN_OPERATIONS // self._cost)
+        operations = _TURN_OPERATIONS - _ROW_OPERATIONS * self._rows
+        return self._reduce(visit, _SUM, operations // self._cost)
 
     def _reduce(self, visit: Callable[[pl.Slice, bool], PyTree], combine: _Combine, turn_registers: int) -> PyTree:
         """Combines what `visit(columns, is_tail)` gives for each chunk, into float32 [rows, 128]."""
