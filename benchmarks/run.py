@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -60,7 +61,10 @@ def best_estimate(case: Case, which: str, contender: Contender, on: str) -> tupl
     return min(found.items(), key=lambda item: item[1].seconds, default=None)
 
 
-def _figures(cost: pk.Estimate) -> Row:
+def _figures(cost: pk.Estimate) -> Row | None:
+    """None if the cost has no limit."""
+    if math.isinf(cost.seconds):
+        return None
     names = ("hbm_bytes", "matmul_flops", "vector_ops", "transcendentals", "steps", "vmem_bytes", "seconds", "bound")
     return {name: getattr(cost, name) for name in names}
 

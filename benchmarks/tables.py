@@ -16,7 +16,7 @@ def _line(row: Row) -> tuple[str, str, str]:
 
 def _span(row: Row, show: Callable[[Row], str]) -> str:
     """A figure, or its range where a branch depends on the data."""
-    return "–".join(dict.fromkeys([show(row["best"]), show(row["worst"])]))
+    return "–".join(dict.fromkeys([show(row["best"]), show(row["worst"]) if row["worst"] else "?"]))
 
 
 def _counts(row: Row) -> Iterator[str]:

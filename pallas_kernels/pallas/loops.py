@@ -54,7 +54,7 @@ def in_bands(ref: Ref, body: Callable[[pl.Slice], None], most_registers: int = 2
         body(pl.ds(rows - rows % height, rows % height))  # type: ignore[arg-type]
 
 
-def clear_from(ref: Ref, start: int, axis: int) -> None:
+def clear_from(ref: Ref, start: Index, axis: int) -> None:
     """Zeroes a matrix from `start` on, along one axis."""
 
     def clear(rows: pl.Slice) -> None:

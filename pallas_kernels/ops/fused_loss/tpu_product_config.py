@@ -13,6 +13,7 @@ from pallas_kernels.pallas import tiling
 from pallas_kernels.pallas.tiling import LANES
 
 _MXU = 256  # The width of the widest matrix unit.
+_MOST_DEPTH = 1024  # A quarter of a usual batch, which is all that is left of it when prompts are masked.
 
 
 class ProductTiles(NamedTuple):
@@ -22,6 +23,10 @@ class ProductTiles(NamedTuple):
     size: int
     classes: int
     rows: int
+
+    def depth(self, height: int) -> int:
+        """The tokens of one product for the kernel's gradient: whole tiles of this `height`, that divide the block."""
+        return max(x for x in _divisors(self.tokens, height) if x <= max(_MOST_DEPTH, height))
 
 
 def block_classes(problem: Problem, tile: int, slab: int) -> int:
@@ -87,22 +92,27 @@ def for_kernel(problem: Problem, size: int, classes: int, height: int, tied: boo
         blocks = (
             2 * itemsize * tiles.tokens * (tiles.size + classes) + 12 * tiles.size * classes
         )  # The sum, and 2 outputs.
-        operands = tiles.tokens * (tiles.rows + columns)
-        values = itemsize * tiles.tokens * tiles.rows + _converted_bytes(problem) * operands + 8 * tiles.rows * columns
+        depth = tiles.depth(height)
+        operands = depth * (tiles.rows + columns)
+        values = itemsize * depth * tiles.rows + _converted_bytes(problem) * operands + 8 * tiles.rows * columns
 
         def operations(tokens: int, rows: int) -> float:
             loaded = tokens * (1.5 * rows + columns) * tpu_config.operand_operations(problem)  # One side is transposed.
             return (loaded + 7 * rows * columns) / REGISTER
 
-        code = operations(tiles.tokens, tiles.rows) + operations(height, min(tiles.rows, _MXU))
+        code = operations(depth, tiles.rows) + operations(height, tiles.rows)
         return blocks + values <= problem.chip.vmem_budget - SPARE_VMEM and code <= MOST_OPERATIONS
 
     def seconds(tiles: ProductTiles) -> float:
-        products = rows_and_columns(tiles.size)[0] // tiles.rows
+        products = rows_and_columns(tiles.size)[0] // tiles.rows * (tiles.tokens // tiles.depth(height))
         step_bytes = itemsize * tiles.tokens * (tiles.size + classes)
-        depth = pl.cdiv(problem.tokens, tiles.tokens)
-        sums = 1 + 600 * problem.chip.rates.exposed_share / tiles.tokens  # They are loaded and stored at each step.
-        return sums * _seconds(problem, size, tiles, products, step_bytes, 2 * tiles.size * classes, depth)
+        steps = pl.cdiv(problem.tokens, tiles.tokens)
+        sums = 1 + 600 * problem.chip.rates.exposed_share / tiles.depth(height)  # Each product loads and stores them.
+        unmasked = _seconds(problem, size, tiles, products, step_bytes, 2 * tiles.size * classes, steps)
+        # A block is copied whole, however few of its tokens are unmasked.
+        quarter = problem._replace(tokens=max(problem.tokens // 4, 1))
+        masked = _seconds(quarter, size, tiles, products // 2, step_bytes, 2 * tiles.size * classes, max(steps // 4, 1))
+        return sums * (unmasked + masked)
 
     choices = (
         ProductTiles(tokens, own, classes, rows)
@@ -138,7 +148,7 @@ def for_hidden(problem: Problem, size: int, kernel_itemsize: int, classes: int, 
             _blocks_in_slab(problem, classes),
         )
 
-    most_rows = 1024  # More would skip fewer masked tokens.
+    most_rows = 512  # More would skip fewer masked tokens.
     choices = (
         ProductTiles(tokens, own, classes, rows)
         for tokens, own in itertools.product(_token_blocks(problem, height), _sizes(size))

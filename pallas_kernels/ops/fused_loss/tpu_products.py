@@ -5,7 +5,6 @@ and the cores split the first. A block's float32 sum stays in VMEM. The result o
 masked tokens are skipped. Neither branches for its first or last step, so the work on the sum overlaps the product.
 """
 
-import math
 from typing import NamedTuple
 
 import jax
@@ -44,6 +43,7 @@ def kernel_gradient(
     tiles = tpu_product_config.for_kernel(plan.problem, hidden.shape[1], classes, height, options.tied)
     across = pl.cdiv(hidden.shape[1], tiles.size)
     block_shape = options.kernel_order(classes, tiles.size)
+    depth = tiles.depth(height)
 
     def kernel(table: _Table, _: Ref, hidden_ref: Ref, dz_ref: Ref, out_ref: Ref, sum_ref: Ref) -> None:
         of_classes, step = pl.program_id(1), pl.program_id(2)
@@ -65,22 +65,19 @@ def kernel_gradient(
 
             loop(block_shape[0] // rows, add_rows)
 
-        unmasked = table.tokens[0] - step * tiles.tokens
-        is_whole = unmasked > tiles.tokens - height
+        # The unmasked tiles are taken many at a time, which spares the sum, and those that are left one by one.
+        unmasked = pl.cdiv(jnp.minimum(table.tokens[0] - step * tiles.tokens, tiles.tokens), jnp.int32(height))
+        runs = lax.div(unmasked, jnp.int32(depth // height))
 
-        @pl.when(is_whole)
-        def whole_block() -> None:
-            add(pl.ds(0, tiles.tokens), step == 0, tiles.rows)
+        def add_run(i: jax.Array) -> None:
+            add(tile_slice(i, depth), (step == 0) & (i == 0), tiles.rows)
 
-        if tiles.tokens > height:
+        def add_tile(i: jax.Array) -> None:
+            add(tile_slice(i, height), (step == 0) & (i == 0), tiles.rows)
 
-            @pl.when(~is_whole)
-            def tile_by_tile() -> None:
-                rows = math.gcd(block_shape[0], 256)
-                loop(
-                    pl.cdiv(unmasked, jnp.int32(height)),
-                    lambda i: add(tile_slice(i, height), (step == 0) & (i == 0), rows),
-                )
+        loop(runs, add_run)
+        if depth > height:
+            loop(unmasked, add_tile, start=runs * (depth // height))
 
     def out_index(of_size: Index, of_classes: Index, _: Index, table: _Table) -> tuple[Index, Index]:
         return options.kernel_order(table.first_block[0] + of_classes, of_size)
