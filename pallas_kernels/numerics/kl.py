@@ -14,12 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.core.chips import Ulps
-from pallas_kernels.numerics import elementary
+from pallas_kernels.numerics import elementary, softmax
 from pallas_kernels.numerics.elementary import masked_product
 from pallas_kernels.numerics.pair import Classes, Frame, Logits, Method, Pair, Series
-from pallas_kernels.numerics.softmax import Over, Scale, Softmax
+from pallas_kernels.numerics.softmax import Over, Scale, Softmax, scaled
 
 _MOST_EXCESS = 2  # Beyond this, E − C is the difference of two large numbers, and the KL is large too.
+_MOST_LOWERING = 8  # Of a scaled maximum. The terms must not overflow.
+_GRID = 2**14
 
 
 class Kl(NamedTuple):
@@ -96,11 +98,40 @@ def terms(frame: Frame, q_logits: jax.Array, p_logits: jax.Array, method: Method
 # From the sums to the KL.
 
 
+class Sample(NamedTuple):
+    """One class of each part, which stands for this many."""
+
+    q_logits: jax.Array
+    p_logits: jax.Array
+    classes: int
+
+
+def centred(
+    q_top: jax.Array, p_top: jax.Array, sample: Sample, scale: Scale | None, over: Over
+) -> tuple[jax.Array, jax.Array]:
+    """The parts' maxima, with one of each pair lowered so that they differ by about as much as a typical class does.
+
+    Then `unnormalised` has little to take out again. Typical means under p, as guessed from the maxima and the sample.
+    """
+    top = over.maxima(p_top)
+    of_tops = softmax.exp(p_top - top, scale)
+    of_sample = softmax.exp(sample.p_logits - top, scale) * sample.classes
+    gap = p_top - q_top
+    weighted = masked_product(of_tops, gap) + masked_product(of_sample, sample.p_logits - sample.q_logits)
+    total, mass = over.sums((weighted, of_tops + of_sample))
+    typical = jnp.floor(total / mass * _GRID + 0.5) * (1 / _GRID)  # So a narrow logit less a top is still exact.
+
+    surplus = scaled(gap - typical, scale)
+    lowers_p = (surplus > 0) & (surplus < _MOST_LOWERING)
+    lowers_q = (surplus < 0) & (surplus > -_MOST_LOWERING)
+    return jnp.where(lowers_q, p_top - typical, q_top), jnp.where(lowers_p, q_top + typical, p_top)
+
+
 def unnormalised(q_top: jax.Array, p_top: jax.Array, sums: Sums, ulps: Ulps) -> Kl:
     """The KL from one pass over the classes, which knew only their maxima.
 
     Whatever the two maxima disagree by is in every u, and is taken out again here. That multiplies the terms' errors by
-    up to p's sum, so this suits small parts.
+    up to p's sum, so this suits parts that are small or `centred`.
     """
     assert sums.q is not None and sums.p is not None
     pair = Pair.of(Softmax(q_top, sums.q), Softmax(p_top, sums.p), ulps)

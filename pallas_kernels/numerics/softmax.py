@@ -58,7 +58,7 @@ def finite(top: jax.Array) -> jax.Array:
 class Softmax(NamedTuple):
     """Of logits z. With a = (z − top)/T, subtracting first keeps logits near −100 exact."""
 
-    top: jax.Array  # The largest logit, made `finite`.
+    top: jax.Array  # The largest logit, made `finite`; or a little less.
     sum: jax.Array  # Σ eᵃ: at least 1, or 0 if every class is masked.
     moment: jax.Array | None = None  # Σ a·eᵃ, if the entropy is wanted.
 

@@ -19,7 +19,7 @@ from jaxtyping import PyTree
 from pallas_kernels.core.types import Index, Ref
 from pallas_kernels.numerics.softmax import Over
 from pallas_kernels.ops.divergence.plan import Block, Plan
-from pallas_kernels.ops.divergence.sweep import Out, Program, totals_of
+from pallas_kernels.ops.divergence.sweep import Out, Program, Sweep, totals_of
 from pallas_kernels.pallas import columns
 from pallas_kernels.pallas.gpu_launch import WARPGROUP, launch
 from pallas_kernels.pallas.loops import loop
@@ -50,7 +50,7 @@ class _Pieces:
         return cls(count, width, count * width - classes, vector)
 
 
-class _PieceSweep:
+class _PieceSweep(Sweep):
     """A `Sweep` of piece j of row i, which it holds in registers. Its totals are scalars."""
 
     lanes: Over | None = None

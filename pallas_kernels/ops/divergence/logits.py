@@ -51,9 +51,11 @@ def kl_forward(method: Method) -> Program:
     step = _summed(kl.terms, method)
 
     def run(sweep: Sweep, scale: Scale | None) -> Kl:
-        # In bfloat16 a TPU has no time for a pass that normalises, and a lane is a small enough part to do without.
+        # In bfloat16 a TPU has no time for a pass that normalises, and makes do with a sample.
         if sweep.lanes is not None and method.logits == Logits.NARROW:
             q_top, p_top = map(softmax.finite, sweep.maxima())
+            if sample := sweep.sample():
+                q_top, p_top = kl.centred(q_top, p_top, sample, scale, sweep.lanes)
             found = kl.unnormalised(q_top, p_top, sweep(step, Frame.unnormalised(q_top, p_top, scale)), method.ulps)
         else:
             pair = Pair.of(*_softmaxes(sweep, scale), method.ulps)

@@ -19,6 +19,7 @@ from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
 from pallas_kernels.core import vma
+from pallas_kernels.numerics.kl import Sample
 from pallas_kernels.numerics.softmax import Over
 
 
@@ -37,6 +38,10 @@ class Sweep(Protocol):
 
     def maxima(self) -> tuple[jax.Array, ...]:
         """Of each input, in float32."""
+
+    def sample(self) -> Sample | None:
+        """Of two inputs, a class from each of the `lanes`, if they all have one."""
+        return None
 
     def __call__(self, step: Callable[..., Out], row: PyTree) -> PyTree:
         """The totals of `step(row, *inputs)`, whose arrays are stored. It gets float32 chunks, and `row` to match."""
@@ -69,7 +74,7 @@ def one_pass(name: str, step: Callable[..., Out], dtypes: tuple[DTypeLike, ...],
     return Program(name, lambda sweep, row: across_lanes(sweep, sweep(step, row)), dtypes, cost)
 
 
-class WholeRows:
+class WholeRows(Sweep):
     """The sweep of plain JAX: everything at once."""
 
     lanes: Over | None = None

@@ -16,8 +16,9 @@ from jaxtyping import Array, Float, PyTree
 from pallas_kernels.core.backend import Backend
 from pallas_kernels.core.types import Ref, Shape
 from pallas_kernels.numerics import softmax
+from pallas_kernels.numerics.kl import Sample
 from pallas_kernels.numerics.softmax import Over
-from pallas_kernels.ops.divergence.sweep import Out
+from pallas_kernels.ops.divergence.sweep import Out, Sweep
 from pallas_kernels.pallas.loops import fold, tile_slice
 from pallas_kernels.pallas.tiling import LANES, SUBLANES
 
@@ -49,7 +50,7 @@ def _to_one_register(x: Float[Array, "rows width"], combine: _Combine) -> Float[
     return combine.pair(folded, x[:, 2 * half :]) if registers % 2 else folded
 
 
-class BlockSweep:
+class BlockSweep(Sweep):
     """A `Sweep` of one block of rows that have `classes` in all.
 
     A loop goes over equal chunks that lie inside the array in every block. The few registers after those are masked.
@@ -81,6 +82,14 @@ class BlockSweep:
             return tuple(x if has_bf16_arithmetic and not is_tail else x.astype(jnp.float32) for x in chunks)
 
         return self._reduce(visit, _MAX, _MAXIMA_REGISTERS)
+
+    def sample(self) -> Sample | None:
+        """From the middle of the block, since a vocabulary often begins with its likeliest classes."""
+        whole_registers = ((self._classes - 1) % self._width + 1) // LANES
+        if not whole_registers:
+            return None
+        q_logits, p_logits = (ref[:, pl.ds(whole_registers // 2 * LANES, LANES)] for ref in self._in_refs)
+        return Sample(q_logits.astype(jnp.float32), p_logits.astype(jnp.float32), whole_registers)
 
     def __call__(self, step: Callable[..., Out], row: PyTree) -> PyTree:
         registers = jax.tree.map(lambda x: jnp.broadcast_to(x, (self._rows, LANES)), row)

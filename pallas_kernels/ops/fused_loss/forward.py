@@ -161,6 +161,9 @@ def _divergence_part(plan: Plan, tile: Tile, scale: Scale | None) -> _KlPart | l
     if plan.beta:
         return [softmax.of_tile(z, scale)[0] for z in (q_logits, p_logits)]
     q_top, p_top = (softmax.finite(LAST_AXIS.max(z)) for z in (q_logits, p_logits))
+    # Each sampled class is weighed against the tile's one maximum, so it stands for all of the tile.
+    sample = kl.Sample(q_logits[:, : tiling.LANES], p_logits[:, : tiling.LANES], classes=q_logits.shape[1])
+    q_top, p_top = kl.centred(q_top, p_top, sample, scale, LAST_AXIS)
     terms = kl.terms(Frame.unnormalised(q_top, p_top, scale), q_logits, p_logits, plan.method)
     return _KlPart(q_top, p_top, LAST_AXIS.sums(terms))
 

@@ -1,6 +1,7 @@
 """Small divergences, where the float32 reference is no judge, against float64."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -71,10 +72,17 @@ def test_accuracy_holds_on_the_roughest_chip(beta):
 
 @functools.cache
 def narrow_logits():
-    """Peaked and flat rows. In the nearest, only a few logits near 0 differ at all."""
+    """Peaked and flat rows. In the nearest, only a few logits near 0 differ at all.
+
+    The last are uniform but for a few logits of the teacher's, so the maxima say nothing of a typical class.
+    """
     rng = np.random.default_rng(0)
     student = np.repeat([3, 0.05], 16)[:, None] * rng.standard_normal((32, 9000))
     teacher = student + np.tile(np.geomspace(1e-4, 3, 16), 2)[:, None] * rng.standard_normal(student.shape)
+    raised = np.zeros((6, 9000))
+    for row, (count, height) in enumerate(itertools.product((1, 200), (0.05, 0.4, 3))):
+        raised[row, :count] = height
+    student, teacher = np.vstack([student, np.zeros_like(raised)]), np.vstack([teacher, raised])
     return student.astype(jnp.bfloat16), teacher.astype(jnp.bfloat16)
 
 

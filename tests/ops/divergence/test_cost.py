@@ -17,7 +17,7 @@ MOST_VECTOR_OPS = {
     "bfloat16": {"kl_div": (9, 15), "kl_div_with_logits": (30.5, 51), "jsd": (64, 105)},
     "float32": {"kl_div": (9, 15), "kl_div_with_logits": (51, 87), "jsd": (67, 109)},
 }
-MOST_PER_ROW = 32_000  # For merging its lanes.
+MOST_PER_ROW = 40_000  # For merging its lanes.
 
 
 @pytest.mark.slow

@@ -128,6 +128,15 @@ def test_identical_and_nearly_identical_models(implementation, beta):
 
 
 @without_gpu
+def test_a_flat_row_in_which_only_the_maximum_differs(implementation):
+    student = np.zeros(4200, np.float32)
+    teacher = student + np.float32(0.2) * (np.arange(4200) == 200)
+    assert on_logits(implementation, 0)(student, teacher)[0] == pytest.approx(
+        oracle.jsd(student, teacher, 0), rel=1e-5, abs=0
+    )
+
+
+@without_gpu
 def test_the_gradient_of_a_tiny_kl(implementation):
     student = 3 * np.random.default_rng(0).standard_normal(4200, np.float32)
     teacher = student + np.float32(1e-4) * np.random.default_rng(1).standard_normal(4200, np.float32)
