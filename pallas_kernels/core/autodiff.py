@@ -50,8 +50,8 @@ class Rules(NamedTuple):
       forward: gives the outputs, and the residuals that the other two need.
       backward: gives this device's share of the operands' gradients, from the outputs' cotangents.
       tangent: the transpose of `backward`. It gives the outputs' tangents, from the operands'.
-      specialise: gives the forward pass's plan once it is known which gradients are wanted, so that it can prepare for
-        them. The other two passes get the original plan, and the residuals must keep their structure.
+      specialise: gives the plan for all three once it is known which gradients are wanted, so that the forward pass can
+        prepare for them. The residuals must keep their structure. An enclosing derivative may then want others.
     """
 
     forward: Callable[[Plan, Operands], tuple[Outputs, Residuals]]
@@ -161,12 +161,16 @@ def _forward(rules: Rules, plan: Hashable, keeps_residuals: bool, operands: Oper
     return outputs, residuals if keeps_residuals else None
 
 
+def _specialised(rules: Rules, plan: Hashable, keeps_residuals: bool, requests: Requests) -> Hashable:
+    """If the residuals are kept, an inner derivative has already settled what they are."""
+    return plan if keeps_residuals else rules.specialise(plan, gradient_dtypes(requests))
+
+
 def _forward_fwd(
     rules: Rules, plan: Hashable, keeps_residuals: bool, primals: Primals
 ) -> tuple[tuple[Outputs, Residuals], _SavedByForward]:
     operands, requests = values_and_requests(primals)
-    if not keeps_residuals:  # Otherwise an inner derivative has already settled what they are.
-        plan = rules.specialise(plan, gradient_dtypes(requests))
+    plan = _specialised(rules, plan, keeps_residuals, requests)
     # Going through `_forward` again keeps an enclosing derivative out of the kernel.
     outputs, residuals = _forward(rules, plan, True, operands)
     return (outputs, residuals if keeps_residuals else None), _SavedByForward(operands, residuals, requests)
@@ -176,6 +180,7 @@ def _forward_bwd(
     rules: Rules, plan: Hashable, keeps_residuals: bool, saved: _SavedByForward, cotangents: Cotangents
 ) -> tuple[Gradients]:
     of_outputs, _ = cotangents  # Only `_backward` reads the residuals, and it gives them no cotangent.
+    plan = _specialised(rules, plan, keeps_residuals, saved.requests)
     return (pull_back(rules, plan, saved.operands, saved.residuals, saved.requests, of_outputs),)
 
 

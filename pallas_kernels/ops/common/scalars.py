@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_kernels.core import arguments
+from pallas_kernels.core import arguments, chips
 from pallas_kernels.numerics import elementary
 
 
@@ -39,7 +39,11 @@ def scheduled(name: str, value: ArrayLike) -> jax.Array:
 
 def inverse_temperature(value: ArrayLike) -> jax.Array | None:
     """1/T, or None for a plain 1, which saves kernels a multiplication."""
-    return None if is_neutral("temperature", value) else elementary.reciprocal(scheduled("temperature", value))
+    if is_neutral("temperature", value):
+        return None
+    temperature = scheduled("temperature", value)
+    # A correctly rounded quotient has the same bits however it is compiled, and a Newton step might not.
+    return 1 / temperature if chips.ulps().reciprocal <= 0.5 else elementary.reciprocal(temperature)
 
 
 def beta(value: float) -> float:

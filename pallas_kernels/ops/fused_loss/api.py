@@ -19,7 +19,7 @@ from pallas_kernels.ops.divergence.api import jsd
 from pallas_kernels.ops.fused_loss import top_k
 from pallas_kernels.ops.fused_loss.call import FusedCall, checked_head
 from pallas_kernels.ops.fused_loss.config import FusedLossConfig
-from pallas_kernels.ops.fused_loss.labels import Label, log_sum_of_others
+from pallas_kernels.ops.fused_loss.labels import Label, log_probs_and_entropy, log_sum_of_others
 from pallas_kernels.ops.fused_loss.plan import Selection, Summary
 from pallas_kernels.ops.fused_loss.top_k import Tail
 
@@ -309,7 +309,7 @@ def token_log_probs(
     """Each token's log-probability under softmax((`hidden @ kernel + bias`) / temperature), without the logits.
 
     float32 inputs get true float32 unless you pass `policy=pk.BF16`. A token's results have the same bits alone and in
-    any batch, whether or not they are being differentiated.
+    any batch.
 
     Args:
       hidden: `[..., H]`.
@@ -348,9 +348,7 @@ def token_log_probs(
     scale = scalars.inverse_temperature(temperature)
     with_entropy = arguments.flag("return_entropy", return_entropy)
     (selected,) = call.summary([Selection(call.labels, scale)], is_invariant=True, with_moment=with_entropy).selections
-    label = Label(selected, scale, call.backend.ulps)
-    log_probs = call.reduced(-label.cross_entropy())
-    return (log_probs, call.reduced(label.entropy())) if with_entropy else log_probs
+    return jax.tree.map(call.reduced, log_probs_and_entropy(selected, scale, call.backend.ulps))
 
 
 @declares(BF16)
@@ -415,7 +413,7 @@ def linear_top_k(
         is_padding |= ~call.where[..., None]
     shifted = jnp.where(is_padding, 0, best.logits - best.others.top)
     log_probs = (shifted if scale is None else shifted * scale) - log_sum_of_others(best, call.backend.ulps)
-    return jnp.where(is_padding, -1, best.indices), jnp.where(is_padding, -jnp.inf, log_probs)
+    return jnp.where(is_padding | jnp.isnan(best.logits), -1, best.indices), jnp.where(is_padding, -jnp.inf, log_probs)
 
 
 def unused_hard_weight(value: ArrayLike) -> jax.Array:

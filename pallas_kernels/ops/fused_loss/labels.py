@@ -65,3 +65,13 @@ class Label:
         of_label, of_others = _softplus(odds, self._ulps), _softplus(-odds, self._ulps)
         mean = self._others.moment * elementary.reciprocal(jnp.where(self._is_alone, 1, self._others.sum))
         return jnp.exp(-of_label) * of_label + jnp.exp(-of_others) * (of_others + self._log_sum - mean)
+
+
+@functools.partial(jax.jit, static_argnums=2)  # So that an eager call is fused, and so rounded, as a jitted one is.
+def log_probs_and_entropy(
+    selected: Selected, inverse_temperature: jax.Array | None, ulps: Ulps
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """The entropy is left out unless the moment was taken."""
+    label = Label(selected, inverse_temperature, ulps)
+    log_probs = -label.cross_entropy()
+    return log_probs if selected.others.moment is None else (log_probs, label.entropy())

@@ -32,7 +32,7 @@ class Packing:
         order = jnp.argsort(~self._where, stable=True).astype(jnp.int32)
         return self.refill(jax.tree.map(lambda x: _take(x, order), arrays), blank)
 
-    def refill(self, packed: PyTree, blank: int) -> PyTree:
+    def refill(self, packed: PyTree, blank: float) -> PyTree:
         """Packed arrays with the right number of rows, and `blank` after the unmasked tokens."""
 
         def refilled(x: jax.Array) -> jax.Array:

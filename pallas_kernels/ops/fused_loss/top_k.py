@@ -80,7 +80,8 @@ def classes(
 def _tail(log_probs: jax.Array, student_logits: jax.Array, ulps: Ulps) -> jax.Array:
     """log(1 − Σp). A tail that is too small to tell is taken to be the student's, up to that size."""
     mass = 1 - jnp.exp(log_probs).sum(-1, keepdims=True)
-    is_known = mass > _LEAST_TAIL
+    # If the student has no other class, any mass that rounding could explain is taken to be that.
+    is_known = mass > jnp.where(student_logits[..., -1:] == -jnp.inf, MOST_MASS - 1, _LEAST_TAIL)
     students = lax.stop_gradient(jax.nn.log_softmax(student_logits)[..., -1:])
     return jnp.where(
         is_known, elementary.log(jnp.where(is_known, mass, 1), ulps), jnp.minimum(students, math.log(_LEAST_TAIL))

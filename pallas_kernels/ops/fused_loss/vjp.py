@@ -17,6 +17,7 @@ from pallas_kernels.ops.fused_loss.plan import Head, Operands, Plan, Selected, S
 from pallas_kernels.ops.fused_loss.walk import Batch
 
 _HARMLESS = 1  # As a maximum, a sum or a logit, this gives a masked token no NaN.
+_HUGE = 1e30
 
 
 class _Packed:
@@ -47,7 +48,12 @@ class _Packed:
     def refilled(self, found: Found) -> Found:
         """The rows that the forward pass skipped may hold anything, and this pass may have other tiles."""
         selections, divergence = self.packing.refill((found.selections, found.divergence), _HARMLESS)
-        return found._replace(selections=selections, divergence=divergence)
+
+        def above_every_logit(x: Selected) -> Selected:
+            """A blank token's logits are the bias. Its terms are multiplied by 0, so they must not overflow."""
+            return x._replace(others=x.others._replace(top=self.packing.refill(x.others.top, _HUGE)))
+
+        return found._replace(selections=tuple(map(above_every_logit, selections)), divergence=divergence)
 
     def _own(self, indices: jax.Array | None) -> jax.Array | None:
         """Counted from this device's first class, or −1 if another has the class."""
@@ -65,13 +71,23 @@ def _inverse_temperatures(operands: Operands) -> list[jax.Array | None]:
     return [*(x.inverse_temperature for x in operands.selections), operands.inverse_temperature]
 
 
+def _wants_only_hidden(dtypes: Operands) -> bool:
+    return len(jax.tree.leaves(dtypes)) == 1 and dtypes.heads[0].hidden is not None
+
+
+def _with_room_for(plan: Plan, dtypes: Operands) -> Plan:
+    """A teacher's gradients need other tiles."""
+    if not jax.tree.leaves(dtypes.heads[1:]):
+        return plan
+    return dataclasses.replace(plan, problem=plan.problem._replace(trained=2))
+
+
 def _specialise(plan: Plan, dtypes: Operands) -> Plan:
     """Lets the forward pass do what it can for the gradients that are wanted."""
     is_plain = len(plan.heads) == 1 and plan.problem.lists == (1,) and not plan.top_k
-    wants_only_hidden = len(jax.tree.leaves(dtypes)) == 1 and dtypes.heads[0].hidden is not None
-    if is_plain and wants_only_hidden and not (plan.with_moment or plan.with_total):
+    if is_plain and _wants_only_hidden(dtypes) and not (plan.with_moment or plan.with_total):
         return dataclasses.replace(plan, averages_weights=True)
-    return dataclasses.replace(plan, saves_logits=plan.scratch_bytes > 0)
+    return dataclasses.replace(_with_room_for(plan, dtypes), saves_logits=plan.scratch_bytes > 0)
 
 
 def _forward(plan: Plan, operands: Operands) -> tuple[Summary, Found]:
@@ -96,17 +112,18 @@ def _with_zeros(cotangent: Selected, found: Selected) -> Selected | None:
 
 
 def _backward(plan: Plan, operands: Operands, found: Found, cotangent: Summary, dtypes: Operands) -> Operands:
-    if jax.tree.leaves(dtypes.heads[1:]):
-        plan = dataclasses.replace(plan, problem=plan.problem._replace(trained=2))
+    # Under an enclosing derivative, the forward pass has prepared for other gradients. Its saved logits then may not end
+    # where a tile does.
+    forward_plan, plan = plan, _with_room_for(plan, dtypes)
+    has_saved_logits = found.saved[0].size > 0 and plan == forward_plan
     packed = _Packed(plan, operands)
-    found = packed.refilled(found)._replace(saved=found.saved if found.saved[0].size else ())
+    found = packed.refilled(found)._replace(saved=found.saved if has_saved_logits else ())
     given = packed.given(found)
     cotangent = packed.packing.pack(cotangent)
     cotangent = cotangent._replace(selections=tuple(map(_with_zeros, cotangent.selections, found.selections)))  # type: ignore[arg-type]
     weights = backward.Weights.of(plan, given, found, cotangent)
 
-    has_weight_sums = found.weight_sums is not None and found.weight_sums.sums.size > 0
-    if has_weight_sums and _specialise(plan, dtypes).averages_weights and weights.selections[0] is not None:
+    if plan.averages_weights and _wants_only_hidden(dtypes) and weights.selections[0] is not None:
         d_hidden = backward.from_weight_sums(plan, operands.heads[0], found, weights.selections[0])
         heads, totals = backward.Gradients((Head(hidden=d_hidden),), [None, None])
     else:

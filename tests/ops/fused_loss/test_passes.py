@@ -90,3 +90,20 @@ def test_masked_tokens_in_a_block_of_several_tiles():
     inputs = CE.inputs((100, 8, 200)) | {"where": np.random.default_rng(0).random(100) < 0.4}
     with testing.strict_interpreter():
         check(CE, inputs, implementation="tpu", config=pk.FusedLossConfig(64, 128, 16, 64, 128, 128))
+
+
+def test_an_enclosing_derivative_wants_the_kernel_that_the_inner_one_froze():
+    hidden, kernel, labels = CE.inputs((20, 8, 200), "float32").values()
+
+    def gradient(op):
+        inner = jax.value_and_grad(lambda hidden, kernel: op(hidden, kernel, labels).sum())
+        return jax.jit(jax.grad(lambda kernel: inner(hidden, kernel)[0]))(kernel)
+
+    np.testing.assert_allclose(gradient(CE.function), gradient(CE.reference), atol=1e-5)
+
+
+def test_some_saved_logits_with_a_trained_teacher():
+    """By default the teacher's gradients take other tiles, and the saved classes must end where those do."""
+    check(
+        DISTIL, DISTIL.inputs((16, 64, 128, 20000), "float32"), implementation="interpret", scratch_bytes=8 * 16 * 12000
+    )

@@ -14,7 +14,7 @@ from tests.ops.fused_loss.cases import INF, LOG_PROBS, RANKING, TILES, normal
 
 
 @pytest.mark.parametrize("implementation", [pytest.param("interpret", marks=pytest.mark.slow), "xla"])
-def test_a_token_has_the_same_bits_alone_in_a_batch_and_under_a_gradient(implementation):
+def test_a_token_has_the_same_bits_alone_and_in_a_batch(implementation):
     hidden, kernel, tokens = normal(300, 40, dtype="bfloat16"), normal(40, 2500, dtype="bfloat16"), np.arange(300) * 8
 
     @jax.jit
@@ -23,8 +23,7 @@ def test_a_token_has_the_same_bits_alone_in_a_batch_and_under_a_gradient(impleme
 
     whole = log_probs(hidden, np.where(tokens % 3, tokens, -100))
     np.testing.assert_array_equal(log_probs(hidden[263:264], tokens[263:264]), whole[263:264])
-    with_gradient, _ = jax.vjp(lambda x: log_probs(x, tokens[251::3]), hidden[251::3])
-    np.testing.assert_array_equal(with_gradient, whole[251::3])
+    np.testing.assert_array_equal(log_probs.__wrapped__(hidden[251::3], tokens[251::3]), whole[251::3])  # Eagerly.
 
 
 @without_gpu
@@ -124,3 +123,22 @@ def test_logits_are_not_taken_for_a_bucket():
 def test_bad_argument(op, arguments, options, message):
     with pytest.raises(ValueError, match=message):
         op(np.zeros((2, 3)), np.zeros((3, 5)), *arguments, **options)
+
+
+def test_a_bucket_with_no_class_left_for_it():
+    """Rounded log-probabilities leave a tail, but the student has nowhere to put one."""
+    hidden, kernel = normal(6, 8), normal(8, 20)
+    indices, log_probs = pk.linear_top_k(hidden, kernel, 20)
+    assert (
+        pk.topk_distillation_loss(hidden, kernel, indices, log_probs.astype(jnp.bfloat16), tail="bucket").max() < 1e-3
+    )
+
+
+def test_a_large_bias_does_not_overflow_in_the_padding_of_a_tile():
+    hidden, kernel, tokens = normal(5, 8), normal(8, 40), np.int32([1, 20, -100, 3, 4])
+
+    def gradient(op):
+        options = {"bias": 10 * np.eye(40, dtype=np.float32)[20], "temperature": 0.1}
+        return jax.jit(jax.grad(lambda kernel: op(hidden, kernel, tokens, **options).sum()))(kernel)
+
+    np.testing.assert_allclose(gradient(pk.token_log_probs), gradient(LOG_PROBS.reference), atol=1e-3, equal_nan=False)
