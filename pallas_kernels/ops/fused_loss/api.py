@@ -345,7 +345,8 @@ def token_log_probs(
         implementation=implementation,
         config=config,
     )
-    scale = scalars.inverse_temperature(temperature)
+    # XLA would fold a constant temperature into other arithmetic, and round that differently.
+    scale = lax.optimization_barrier(scalars.inverse_temperature(temperature))
     with_entropy = arguments.flag("return_entropy", return_entropy)
     (selected,) = call.summary([Selection(call.labels, scale)], is_invariant=True, with_moment=with_entropy).selections
     return jax.tree.map(call.reduced, log_probs_and_entropy(selected, scale, call.backend.ulps))

@@ -112,8 +112,8 @@ def _with_zeros(cotangent: Selected, found: Selected) -> Selected | None:
 
 
 def _backward(plan: Plan, operands: Operands, found: Found, cotangent: Summary, dtypes: Operands) -> Operands:
-    # Under an enclosing derivative, the forward pass has prepared for other gradients. Its saved logits then may not end
-    # where a tile does.
+    # Under an enclosing derivative, the forward pass has prepared for other gradients. Its saved logits may then not
+    # end where a tile does.
     forward_plan, plan = plan, _with_room_for(plan, dtypes)
     has_saved_logits = found.saved[0].size > 0 and plan == forward_plan
     packed = _Packed(plan, operands)
