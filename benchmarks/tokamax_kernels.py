@@ -228,7 +228,7 @@ def cross_entropy(tiles: LossTiles, vmem_limit: int, reduction: str = "none") ->
 def cross_entropy_tiles(
     rows: int, hidden: int, classes: int, on: str, vmem_limit: int, dtype: DTypeLike = jnp.bfloat16
 ) -> list[LossTiles]:
-    """tokamax's own choice for the chip `on`, and the kind that wins in its tuning caches: all of `hidden` at once."""
+    """tokamax's own choice for the chip `on`, and the kinds that win in its tuning caches."""
     kernels = _loss_kernels()
     with chips.targeting(on):
         configs = [
@@ -240,8 +240,10 @@ def cross_entropy_tiles(
     heights = [height for height in (1024, 2048) if height <= max(rows, 1024)]
     depth = tiling.round_up(hidden, LANES)
     others = [LossBlocks(height, depth, width) for height in heights for width in (512, 1024, 2048)]
-    # The backward pass needs more VMEM, so it may have to keep tokamax's choice.
-    pairs = [LossTiles(blocks, backward) for blocks in others for backward in (own.backward, blocks)]
+    # The backward pass needs more VMEM, and there the winners mostly cut `hidden` up.
+    backward = [own.backward, *(LossBlocks(heights[-1], *x) for x in ((512, 2048), (512, 1024), (256, 1024)))]
+    forward = [LossBlocks(1024, depth, 512), LossBlocks(heights[-1], depth, 1024)]
+    pairs = [*map(LossTiles, others, others), *itertools.starmap(LossTiles, itertools.product(forward, backward))]
     return list(dict.fromkeys([own, *pairs]))
 
 

@@ -112,7 +112,7 @@ def for_kernel(problem: Problem, size: int, classes: int, height: int, tied: boo
         # A block is copied whole, however few of its tokens are unmasked.
         quarter = problem._replace(tokens=max(problem.tokens // 4, 1))
         masked = _seconds(quarter, size, tiles, products // 2, step_bytes, 2 * tiles.size * classes, max(steps // 4, 1))
-        return sums * (unmasked + masked)
+        return sums * (unmasked + masked / 4)
 
     choices = (
         ProductTiles(tokens, own, classes, rows)

@@ -30,7 +30,9 @@ def test_traffic_and_time_on_v6e(name):
         least = case.spec.minimum(case.spec.abstract_inputs(case.shape, case.dtype), which == "training").hbm_bytes
         assert least <= cost.hbm_bytes <= 1.05 * least and not cost.unseen
         assert cost.vector_ops <= rows * (most * classes + MOST_PER_ROW * (classes < 32000))
-        assert classes < 32000 or cost.seconds <= 1.3 * max(cost.busy.values())
+        if classes >= 32000:  # Below that, starting a kernel is a large part of its time.
+            optax = run.best_estimate(case, which, case.contenders[1], "v6e")[1]
+            assert cost.seconds <= (1.05 if case.spec.name == "kl_div" else 0.95) * optax.best.seconds
 
 
 @every_tpu
