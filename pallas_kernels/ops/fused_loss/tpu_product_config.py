@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from typing import NamedTuple
 
 from jax.experimental import pallas as pl
@@ -13,7 +14,7 @@ from pallas_kernels.pallas import tiling
 from pallas_kernels.pallas.tiling import LANES
 
 _MXU = 256  # The width of the widest matrix unit.
-_MOST_DEPTH = 1024  # A quarter of a usual batch, which is all that is left of it when prompts are masked.
+_LEAST_HALF = 1024  # A quarter of a usual batch, which is all that is left of it when prompts are masked.
 
 
 class ProductTiles(NamedTuple):
@@ -24,9 +25,15 @@ class ProductTiles(NamedTuple):
     classes: int
     rows: int
 
-    def depth(self, height: int) -> int:
-        """The tokens of one product for the kernel's gradient: whole tiles of this `height`, that divide the block."""
-        return max(x for x in _divisors(self.tokens, height) if x <= max(_MOST_DEPTH, height))
+    def products(self, height: int) -> list[tuple[int, int]]:
+        """The tokens and the rows of each kind of product for the kernel's gradient. Each one's tokens divide the last's.
+
+        After the whole block come a half, and one tile of this `height`. They are rarer, and get less of the code.
+        """
+        half = self.tokens // 2
+        depths = [half] if half >= _LEAST_HALF and half % height == 0 else []
+        rest = [x for x in dict.fromkeys([*depths, height]) if x < self.tokens]
+        return [(self.tokens, self.rows), *((x, math.gcd(self.rows, _MXU)) for x in rest)]
 
 
 def block_classes(problem: Problem, tile: int, slab: int) -> int:
@@ -41,7 +48,7 @@ def _sizes(size: int) -> list[int]:
 
 
 def _token_blocks(problem: Problem, height: int) -> list[int]:
-    return sorted({tiling.even_tile(problem.tokens, max(x, height), height) for x in (height, 512, 1024, 2048, 4096)})
+    return sorted({tiling.even_tile(problem.tokens, max(x, height), height) for x in (height, 512, 1024, 2048)})
 
 
 def _divisors(whole: int, multiple: int) -> list[int]:
@@ -92,27 +99,22 @@ def for_kernel(problem: Problem, size: int, classes: int, height: int, tied: boo
         blocks = (
             2 * itemsize * tiles.tokens * (tiles.size + classes) + 12 * tiles.size * classes
         )  # The sum, and 2 outputs.
-        depth = tiles.depth(height)
-        operands = depth * (tiles.rows + columns)
-        values = itemsize * depth * tiles.rows + _converted_bytes(problem) * operands + 8 * tiles.rows * columns
+        operands = tiles.tokens * (tiles.rows + columns)
+        values = itemsize * tiles.tokens * tiles.rows + _converted_bytes(problem) * operands + 8 * tiles.rows * columns
 
         def operations(tokens: int, rows: int) -> float:
             loaded = tokens * (1.5 * rows + columns) * tpu_config.operand_operations(problem)  # One side is transposed.
             return (loaded + 7 * rows * columns) / REGISTER
 
-        code = operations(depth, tiles.rows) + operations(height, tiles.rows)
+        code = sum(itertools.starmap(operations, tiles.products(height)))
         return blocks + values <= problem.chip.vmem_budget - SPARE_VMEM and code <= MOST_OPERATIONS
 
     def seconds(tiles: ProductTiles) -> float:
-        products = rows_and_columns(tiles.size)[0] // tiles.rows * (tiles.tokens // tiles.depth(height))
+        products = rows_and_columns(tiles.size)[0] // tiles.rows
         step_bytes = itemsize * tiles.tokens * (tiles.size + classes)
         steps = pl.cdiv(problem.tokens, tiles.tokens)
-        sums = 1 + 600 * problem.chip.rates.exposed_share / tiles.depth(height)  # Each product loads and stores them.
-        unmasked = _seconds(problem, size, tiles, products, step_bytes, 2 * tiles.size * classes, steps)
-        # A block is copied whole, however few of its tokens are unmasked.
-        quarter = problem._replace(tokens=max(problem.tokens // 4, 1))
-        masked = _seconds(quarter, size, tiles, products // 2, step_bytes, 2 * tiles.size * classes, max(steps // 4, 1))
-        return sums * (unmasked + masked / 4)
+        sums = 1 + 600 * problem.chip.rates.exposed_share / tiles.tokens  # Each product loads and stores them.
+        return sums * _seconds(problem, size, tiles, products, step_bytes, 2 * tiles.size * classes, steps)
 
     choices = (
         ProductTiles(tokens, own, classes, rows)

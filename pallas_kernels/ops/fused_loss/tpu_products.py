@@ -43,7 +43,6 @@ def kernel_gradient(
     tiles = tpu_product_config.for_kernel(plan.problem, hidden.shape[1], classes, height, options.tied)
     across = pl.cdiv(hidden.shape[1], tiles.size)
     block_shape = options.kernel_order(classes, tiles.size)
-    depth = tiles.depth(height)
 
     def kernel(table: _Table, _: Ref, hidden_ref: Ref, dz_ref: Ref, out_ref: Ref, sum_ref: Ref) -> None:
         of_classes, step = pl.program_id(1), pl.program_id(2)
@@ -65,19 +64,18 @@ def kernel_gradient(
 
             loop(block_shape[0] // rows, add_rows)
 
-        # The unmasked tiles are taken many at a time, which spares the sum, and those that are left one by one.
-        unmasked = pl.cdiv(jnp.minimum(table.tokens[0] - step * tiles.tokens, tiles.tokens), jnp.int32(height))
-        runs = lax.div(unmasked, jnp.int32(depth // height))
+        # The unmasked tokens are taken in as few products as will do, since each loads and stores the sum.
+        unmasked = jnp.minimum(table.tokens[0] - step * tiles.tokens, tiles.tokens)
+        unmasked = pl.cdiv(unmasked, jnp.int32(height)) * height
+        done = jnp.int32(0)
+        for depth, rows in tiles.products(height):
 
-        def add_run(i: jax.Array) -> None:
-            add(tile_slice(i, depth), (step == 0) & (i == 0), tiles.rows)
+            def add_run(i: jax.Array, depth: int = depth, rows: int = rows) -> None:
+                add(tile_slice(i, depth), (step == 0) & (i == 0), rows)
 
-        def add_tile(i: jax.Array) -> None:
-            add(tile_slice(i, height), (step == 0) & (i == 0), tiles.rows)
-
-        loop(runs, add_run)
-        if depth > height:
-            loop(unmasked, add_tile, start=runs * (depth // height))
+            runs = lax.div(unmasked, jnp.int32(depth))
+            loop(runs, add_run, start=lax.div(done, jnp.int32(depth)))
+            done = runs * depth
 
     def out_index(of_size: Index, of_classes: Index, _: Index, table: _Table) -> tuple[Index, Index]:
         return options.kernel_order(table.first_block[0] + of_classes, of_size)

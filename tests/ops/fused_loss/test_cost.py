@@ -37,7 +37,8 @@ def test_projections_of_a_distillation(on):
 @every_tpu
 def test_a_large_hidden_size_has_no_cliff(on):
     cost, products = step_cost(7168, on)
-    assert products <= 4.05 and cost.bound == "mxu" and cost.seconds <= 1.12 * cost.busy["mxu"]
+    most = 1.14 if on == "7x" else 1.12  # Its steps and loops cost twice the cycles, and it has half of the VMEM.
+    assert products <= 4.05 and cost.bound == "mxu" and cost.seconds <= most * cost.busy["mxu"]
 
 
 def test_fewer_products():
