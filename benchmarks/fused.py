@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import PyTree
 
 from pallas_kernels.core.chips import Chip
-from pallas_kernels.core.types import Shape
+from pallas_kernels.core.types import Keywords, Shape
 from pallas_kernels.ops.registry import KERNELS
 from pallas_kernels.pallas import tiling
 
@@ -117,7 +117,10 @@ def _fewer_products(shape: Shape, note: str) -> Iterator[Case]:
     yield dataclasses.replace(usual, note=f"{note}, frozen kernel", frozen=("kernel",))
 
     is_answer = np.random.default_rng(0).permutation(tokens) < tokens // 4
-    options = {"scratch": {"scratch_bytes": 5 * tokens * classes}, "3/4 masked": {"where": is_answer}}
+    options: dict[str, Keywords] = {
+        "scratch": {"scratch_bytes": 5 * tokens * classes},
+        "3/4 masked": {"where": is_answer},
+    }
     for name, own in options.items():
         yield dataclasses.replace(usual, note=f"{note}, {name}", contenders=(ours(spec, **own), *usual.contenders[1:]))
 

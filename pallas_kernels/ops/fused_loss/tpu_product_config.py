@@ -26,7 +26,7 @@ class ProductTiles(NamedTuple):
     rows: int
 
     def products(self, height: int) -> list[tuple[int, int]]:
-        """The tokens and the rows of each kind of product for the kernel's gradient. Each one's tokens divide the last's.
+        """The tokens and the rows of each kind of product for the kernel's gradient. Each divides the one before.
 
         After the whole block come a half, and one tile of this `height`. They are rarer, and get less of the code.
         """
