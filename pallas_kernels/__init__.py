@@ -1,5 +1,6 @@
 """TPU kernels whose numerics are declared, enforced, and checkable on a laptop."""
 
+from pallas_kernels import sharding
 from pallas_kernels.analysis.compiler.mosaic.result import KernelSize, LineSize, Preflight
 from pallas_kernels.analysis.compiler.preflight import preflight
 from pallas_kernels.analysis.cost.estimator import estimate
@@ -58,6 +59,7 @@ __all__ = [
     "matmul",
     "preflight",
     "quantize",
+    "sharding",
     "token_log_probs",
     "topk_distillation_loss",
 ]

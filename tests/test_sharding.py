@@ -44,7 +44,7 @@ CASES = {
     "matmul": ((96, 64, 48), {"row_axis": ("a", "b"), "contraction_axis": "c"}, {}),
     "attention": (
         (2, 96, 4, 1, 16),
-        {"batch_axis": "a", "head_axis": "b", "sequence_axis": "c"},
+        {"batch_axis": "a", "head_axis": "b", "sequence_axis": "c", "key_exchange": "ring"},
         {
             "bias": normal(4, 96, 96),
             "mask": RNG.random((2, 1, 1, 96)) < 0.9,
@@ -77,11 +77,12 @@ def sharded_case(spec):
     return functools.partial(spec.sharded, **axes), tuple(size + size % 2 for size in spec.small_shape), {}
 
 
-@pytest.mark.parametrize("name", sharding.__all__)
+@pytest.mark.parametrize("name", [name for name in sharding.__all__ if name in KERNELS])
 def test_a_wrapper_has_the_ops_signature_and_its_mesh_keywords(name):
     wrapper, op = (dict(inspect.signature(getattr(module, name)).parameters) for module in (sharding, pk))
     added = {"mesh", *KERNELS[name].signature.mesh_keywords}
     assert added <= wrapper.keys()
+    added |= {"sequence_order", "key_exchange"}
     shared = [
         [x for key, x in parameters.items() if key not in {*added, "group_offset"}] for parameters in (wrapper, op)
     ]
@@ -156,8 +157,6 @@ def test_explicit_axes():
     x, y, explicit = normal(8, 16), normal(8, 16), mesh(AxisType.Explicit)
     expected, split = pk.jsd(x, y, reduction="sum"), jax.device_put(x, NamedSharding(explicit, jax.P("a")))
     with jax.set_mesh(explicit):
-        with pytest.raises(ValueError, match=r"student_logits: .*pallas_kernels\.sharding"):
-            pk.jsd(split, y)
         with pytest.raises(ValueError, match=r"student_logits: expected it sharded as"):
             sharding.jsd(split, y, row_axis="b")
         assert sharding.jsd(split, y, reduction="sum", **LOSS) == pytest.approx(float(expected), rel=1e-5)
@@ -176,7 +175,7 @@ def test_replicated_arrays_on_explicit_axes(spec):
 
 @pytest.mark.parametrize(
     ("keywords", "message"),
-    [({"mesh": None}, "mesh: "), ({"row_axis": "z"}, "row_axis: .*got 'z'"), ({"row_axis": "a"}, r"divides.*\(3, 4\)")],
+    [({"mesh": None}, "mesh: "), ({"row_axis": "z"}, "row_axis: .*got 'z'"), ({"row_axis": "a"}, r"divides.*\[3\]")],
 )
 def test_bad_argument(keywords, message):
     with pytest.raises(ValueError, match=message):

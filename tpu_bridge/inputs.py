@@ -105,7 +105,7 @@ def _argument(spec: KernelSpec, name: str, x: np.ndarray) -> Any:
     if kind in (Kind.FLAG, Kind.STATIC):
         return tuple(x.tolist()) if x.ndim else x.item()
     with np.errstate(over="ignore"):  # A float64 mask of -1e300 is meant as -inf.
-        return arguments.array(name, x)
+        return arguments.as_jax_array(name, x)
 
 
 def _check_nan(spec: KernelSpec, inputs: Keywords) -> None:

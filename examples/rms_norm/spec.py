@@ -35,7 +35,7 @@ SPECS = (
                 "scale": Argument(Kind.OPERAND, "D", trained=True),
             },
             output_axes="*rows D",
-            mesh_keywords={"row_axis": MeshKeyword(("rows",), usual="data")},
+            mesh_keywords={"row_axis": MeshKeyword(("rows",), "batch_axis", usual="data")},
         ),
         implementations=vjp.IMPLEMENTATIONS.keys(),
         reference=reference.rms_norm,

@@ -3,13 +3,14 @@
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from pallas_kernels.core.gathered import Gathered
 from pallas_kernels.core.precision import FLOATS
 from pallas_kernels.core.types import HostOrDeviceArray, Shape, ShapeAndDtype
 
@@ -23,8 +24,8 @@ def _is_traced(value: object) -> bool:
 
 def as_jax_array(name: str, value: object) -> jax.Array:
     """Host float64 becomes float32, whether or not x64 mode is on. An integer that would wrap round is refused."""
-    if isinstance(value, jax.Array):
-        return value
+    if isinstance(value, jax.Array | Gathered):
+        return cast(jax.Array, value)
     if _is_traced(value):
         return jnp.asarray(value)
     try:
@@ -37,19 +38,8 @@ def as_jax_array(name: str, value: object) -> jax.Array:
     return result
 
 
-def array(name: str, value: object) -> jax.Array:
-    """`value` as a JAX array that is whole on each device."""
-    x = as_jax_array(name, value)
-    if any(spec := jax.typeof(x).sharding.spec):
-        raise ValueError(
-            f"{name}: expected an array that is whole on each device, got one sharded as {spec}. XLA cannot split "
-            "a kernel: call the function of the same name in pallas_kernels.sharding, or use jax.shard_map."
-        )
-    return x
-
-
 def floats(name: str, value: ArrayLike) -> jax.Array:
-    x = array(name, value)
+    x = as_jax_array(name, value)
     if x.dtype not in FLOATS:
         raise TypeError(f"{name}: expected float32, bfloat16 or float16, got {x.dtype}")
     return x
@@ -65,7 +55,7 @@ def integers(name: str, value: ArrayLike) -> HostOrDeviceArray:
 
 
 def mask(name: str, value: ArrayLike, shape: Shape | None = None) -> jax.Array:
-    x = array(name, value)
+    x = as_jax_array(name, value)
     if x.dtype != jnp.bool_:
         raise TypeError(f"{name}: expected booleans (for a 0/1 mask, pass `mask != 0`), got {x.dtype}")
     return x if shape is None else shaped(name, x, shape)

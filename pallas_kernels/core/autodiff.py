@@ -4,6 +4,7 @@ Every op gets the same behaviour from here, in every implementation:
 
 - The backward pass is told which gradients someone asked for, so that it can skip the others.
 - Inside `shard_map`, a replicated argument's gradient is summed over devices in float32, whatever its dtype.
+- An operand may be a `gathered.Gathered`. The three passes see an array in its place.
 - A gradient is linear in its cotangent, and can be differentiated in that: in per-example loss weights, say.
 - A second derivative in the op's own arguments raises.
 
@@ -22,7 +23,7 @@ from jax import lax
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jaxtyping import PyTree
 
-from pallas_kernels.core import vma
+from pallas_kernels.core import gathered, vma
 from pallas_kernels.core.op import standard_promotion
 
 Plan = Any  # All that is static about a call. Each op has its own hashable type for it.
@@ -157,13 +158,13 @@ class _SavedByForward(NamedTuple):
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 @standard_promotion
 def _forward(rules: Rules, plan: Hashable, keeps_residuals: bool, operands: Operands) -> tuple[Outputs, Residuals]:
-    outputs, residuals = rules.forward(plan, operands)
+    outputs, residuals = rules.forward(plan, gathered.gather(operands))
     return outputs, residuals if keeps_residuals else None
 
 
 def _specialised(rules: Rules, plan: Hashable, keeps_residuals: bool, requests: Requests) -> Hashable:
     """If the residuals are kept, an inner derivative has already settled what they are."""
-    return plan if keeps_residuals else rules.specialise(plan, gradient_dtypes(requests))
+    return plan if keeps_residuals else rules.specialise(plan, gathered.gradient_dtypes(gradient_dtypes(requests)))
 
 
 def _forward_fwd(
@@ -213,7 +214,9 @@ class _SavedByBackward(NamedTuple):
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 @standard_promotion
 def _backward(rules: Rules, plan: Hashable, dtypes: _StaticDtypes, point: _Point, cotangents: Cotangents) -> Gradients:
-    return rules.backward(plan, point.operands, point.residuals, cotangents, dtypes.tree)
+    operands = gathered.gather(point.operands)
+    gradients = rules.backward(plan, operands, point.residuals, cotangents, gathered.gradient_dtypes(dtypes.tree))
+    return gathered.scatter(point.operands, gradients)
 
 
 def _backward_fwd(
@@ -235,7 +238,8 @@ def _backward_bwd(
             "pallas_kernels ops have no second derivative in their own arguments. A gradient can be differentiated in "
             "what multiplies an op's output, such as loss weights. For a Hessian, write that op in plain JAX."
         )
-    of_outputs = rules.tangent(plan, saved.point.operands, saved.point.residuals, without_symbolic_zeros(tangents))
+    operands, tangents = gathered.gather((saved.point.operands, without_symbolic_zeros(tangents)))
+    of_outputs = rules.tangent(plan, operands, saved.point.residuals, tangents)
     return None, finish_gradients(saved.cotangent_requests, of_outputs)
 
 

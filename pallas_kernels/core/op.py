@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
@@ -9,21 +10,30 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from pallas_kernels.core import chips
+from pallas_kernels.core import chips, meshes
 from pallas_kernels.core.precision import FLOATS, FP32, PRESETS, UNQUANTIZED, PrecisionPolicy
+from pallas_kernels.core.types import Keywords
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 
 
 class Op(Protocol[P, R]):
-    """A function that carries the `policy` that it promises to keep, and the `policies` that it can be asked for."""
+    """A function that carries the `policy` that it promises to keep, and the `policies` that it can be asked for.
+
+    Attributes:
+      on_mesh: `on_mesh(mesh, arguments)` runs a call that is on a mesh. The registry fills it in from the op's spec.
+    """
 
     __name__: str
     policy: PrecisionPolicy
     policies: tuple[PrecisionPolicy, ...]
+    on_mesh: Callable[[meshes.AnyMesh, Keywords], Any] | None
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
+
+    def on_one_device(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """The op's own body, for arrays that are whole on each device."""
 
 
 AnyOp = Op[..., Any]
@@ -43,15 +53,22 @@ def standard_promotion(function: Callable[P, R]) -> Callable[P, R]:
 def declares(
     policy: PrecisionPolicy, policies: Iterable[PrecisionPolicy] = UNQUANTIZED
 ) -> Callable[[Callable[P, R]], Op[P, R]]:
-    """Decorator that makes a function an `Op`, which is built for the device that holds its arguments."""
+    """Decorator that makes a function an `Op`, which is built for the device or the mesh that holds its arguments."""
 
     def decorate(function: Callable[P, R]) -> Op[P, R]:
-        @functools.wraps(function)
-        def on_the_operands_device(*args: P.args, **kwargs: P.kwargs) -> R:
-            with chips.following((args, kwargs)):
-                return function(*args, **kwargs)
+        signature = inspect.signature(function)
 
-        op = cast(Op[P, R], standard_promotion(on_the_operands_device))
+        @functools.wraps(function)
+        def on_the_operands_devices(*args: P.args, **kwargs: P.kwargs) -> R:
+            with chips.following((args, kwargs)):
+                mesh = meshes.find((args, kwargs))
+                if mesh is None or not meshes.free_axes(mesh) or op.on_mesh is None:
+                    return function(*args, **kwargs)
+                return op.on_mesh(mesh, signature.bind(*args, **kwargs).arguments)
+
+        op = cast(Op[P, R], standard_promotion(on_the_operands_devices))
+        op.on_one_device = function  # type: ignore[method-assign]
+        op.on_mesh = None
         op.policy = policy
         op.policies = tuple(policies)
         return op

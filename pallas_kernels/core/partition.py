@@ -1,114 +1,124 @@
-"""Runs a function of keyword arguments under `shard_map`, split as an op's `Signature` says."""
+"""Runs a function of keyword arguments under `shard_map`, split as `splitting.choose` has decided."""
 
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-from pallas_kernels.core import arguments, calls
+from pallas_kernels.core import arguments, calls, gathered, meshes, vma
+from pallas_kernels.core.meshes import AnyMesh, AxisNames, axis_names
 from pallas_kernels.core.op import standard_promotion
 from pallas_kernels.core.signature import Kind, Signature
-from pallas_kernels.core.types import Keywords, Shape
-
-Axis = str | tuple[str, ...] | None  # What splits one dimension: a mesh axis, several, or none.
-AnyMesh = Mesh | AbstractMesh
-
-
-def axis_names(axis: Axis) -> tuple[str, ...]:
-    if axis is None:
-        return ()
-    return (axis,) if isinstance(axis, str) else tuple(axis)
-
-
-def axis_size(mesh: AnyMesh, axis: Axis) -> int:
-    return math.prod(mesh.shape[name] for name in axis_names(axis))
-
-
-def checked_mesh(mesh: AnyMesh | None, **axes: Axis) -> AnyMesh:
-    """`mesh`, or else that of `jax.set_mesh`. Each of its axes may split only one dimension."""
-    mesh = jax.sharding.get_abstract_mesh() if mesh is None else mesh
-    if mesh.empty:
-        raise ValueError("mesh: expected a mesh, given here or by jax.set_mesh; got none")
-    used = [name for axis in axes.values() for name in axis_names(axis)]
-    for keyword, axis in axes.items():
-        if not all(name in mesh.axis_names and used.count(name) == 1 for name in axis_names(axis)):
-            raise ValueError(f"{keyword}: expected axes of {mesh.axis_names} that split nothing else, got {axis!r}")
-    return mesh
+from pallas_kernels.core.types import Keywords
 
 
 @dataclasses.dataclass(frozen=True)
 class Partition:
-    """How one call of an op is split. `axes` has the mesh axis for each of the signature's mesh keywords."""
+    """How one call of an op is split.
+
+    Attributes:
+      signature: the op's.
+      mesh: the call's.
+      split: the mesh axes that split each dimension of the work, by its name in the signature.
+      gathered: for each weight, the further axes that split each of its dimensions until the op gathers it.
+    """
 
     signature: Signature
     mesh: AnyMesh
-    axes: Mapping[str, Axis]
+    split: Mapping[str, AxisNames]
+    gathered: Mapping[str, tuple[AxisNames, ...]]
 
-    def as_arrays(self, given: Keywords) -> Keywords:
-        """The arguments, with lists and NumPy arrays as JAX arrays, and static values hashable."""
-        return {name: self._converted(name, value) for name, value in given.items()}
+    def axes(self, *dimensions: str | None) -> AxisNames:
+        """The mesh axes that split any of these dimensions."""
+        return tuple(axis for name in dimensions for axis in self.split.get(name or "", ()))
 
-    def map(self, local: Callable[..., PyTree], given: Keywords, output_axes: str | None = None) -> PyTree:
-        """`local(**given)` on each device's shards. An argument that the signature does not list is replicated."""
-        given = self.as_arrays(given)
-        specs = {
+    def devices(self, dimension: str) -> int:
+        """Into how many shards a dimension is split."""
+        return meshes.axis_size(self.mesh, self.axes(dimension))
+
+    def batch_axes(self) -> AxisNames:
+        """The mesh axes that split the batch, in any of its dimensions."""
+        return self.axes(*filter(self.signature.is_batch, self.split))
+
+    def place(self, given: Keywords) -> Keywords:
+        """The arguments as arrays whose explicit shardings agree, so that JAX can combine them outside `map`."""
+        given = as_arrays(self.signature, given)
+        return given | {name: _placed(self.mesh, given[name], spec) for name, spec in self._specs(given).items()}
+
+    @standard_promotion
+    def map(
+        self, local: Callable[..., PyTree], given: Keywords, output_axes: str | tuple[str, ...] | None = None
+    ) -> PyTree:
+        """`local(**given)` on each device's shards. Equal calls share a compilation.
+
+        Args:
+          local: it gets a `gathered.Gathered` for each weight that the batch's axes split.
+          given: an array that the signature does not list is replicated.
+          output_axes: the dimensions of all the outputs, or of each in a tuple. By default, the signature's.
+        """
+        given = as_arrays(self.signature, given)
+        if not meshes.free_axes(self.mesh):
+            return local(**given)
+        specs = self._specs(given)
+        out_specs = jax.tree.map(lambda x: self._output_spec(x, given), output_axes or self.signature.output_axes)
+        function, arrays = calls.bind(local, given)
+        static = _Static(
+            function,
+            self.mesh,
+            in_specs=tuple((name, specs.get(name, jax.P())) for name in arrays),
+            out_specs=out_specs,
+            gathers=tuple((name, axes) for name in specs if any(axes := self._gathers(name, given))),
+            check_vma=_checks_vma(self.mesh),
+        )
+        return _shard_map(static, arrays)
+
+    def _gathers(self, name: str, given: Keywords) -> tuple[AxisNames, ...]:
+        """Quantised weights have no gradient, so they are left to `jax.reshard`, like any small array."""
+        x = given[name]
+        return self.gathered.get(name, ()) if isinstance(x, jax.Array) and x.size else ()
+
+    def _specs(self, given: Keywords) -> dict[str, PyTree]:
+        return {
             name: jax.tree.map(functools.partial(self._argument_spec, name, given), given[name])
-            for name, argument in self.signature.arguments.items()
-            if argument.kind.is_array and given.get(name) is not None
+            for name in self.signature.array_arguments(given)
         }
-        return shard_map(local, self.mesh, given, specs, self._output_spec(output_axes, given))
-
-    def _converted(self, name: str, value: object) -> object:
-        argument = self.signature.arguments.get(name)
-        if argument is not None and argument.kind.is_array:
-            return jax.tree.map(functools.partial(arguments.as_jax_array, name), value, is_leaf=_is_sequence_of_numbers)
-        if isinstance(value, np.generic):
-            return value.item()
-        if isinstance(value, np.ndarray):
-            return arguments.as_jax_array(name, value)
-        return tuple(value) if isinstance(value, list) else value
-
-    def _mesh_axis(self, dimension: str | None) -> Axis:
-        splitting = (keyword for keyword, x in self.signature.mesh_keywords.items() if dimension in x.splits)
-        return next((self.axes[keyword] for keyword in splitting), None)
 
     def _argument_spec(self, name: str, given: Keywords, x: jax.Array) -> PartitionSpec:
-        argument = self.signature.arguments[name]
-        axes = argument.axes.split()
-        if argument.reversed_by and given.get(argument.reversed_by):
-            axes.reverse()
-        return jax.P(*map(self._mesh_axis, self._dimensions(name, axes, x.shape)))
+        dimensions = self.signature.dimensions(name, x.shape, given)
+        further = self._gathers(name, given) or [()] * x.ndim
+        wanted = [self.axes(dimension) + axes for dimension, axes in zip(dimensions, further, strict=True)]
+        is_activation = any(map(self.signature.is_batch, dimensions))
+        if is_activation and self.signature.arguments[name].kind in (Kind.OPERAND, Kind.FLOATS):
+            _refuse_to_gather(self.mesh, name, x, wanted)
+        return _spec(wanted)
 
-    def _dimensions(self, name: str, axes: list[str], shape: Shape) -> list[str | None]:
-        """The name of each axis of an array, or None for one that no mesh axis may split."""
-        if axes and axes[0].startswith("*"):
-            return [*self._leading(name, axes[0], shape, len(shape) - len(axes) + 1), *axes[1:]]
-        missing = axes[: max(len(axes) - len(shape), 0)]
-        if len(shape) > len(axes) or not all(axis.startswith("#") for axis in missing):
-            raise ValueError(f"{name}: expected shape [{', '.join(axes).replace('#', '')}], got {shape}")
-        present = zip(axes[len(missing) :], shape, strict=True)
-        return [None if axis.startswith("#") and size == 1 else axis.lstrip("#") for axis, size in present]
+    def _output_spec(self, axes: str, given: Keywords) -> PartitionSpec:
+        return _spec([self.axes(name) for name in self.signature.output_dimensions(axes, given)])
 
-    def _leading(self, name: str, starred: str, shape: Shape, count: int) -> list[str | None]:
-        named = [starred.lstrip("*"), "sequence"]
-        if count < 0 or any(map(self._mesh_axis, named[count:])):
-            keywords = [k for k, x in self.signature.mesh_keywords.items() if not set(named).isdisjoint(x.splits)]
-            raise ValueError(f"{name}: expected a leading axis for each of {' and '.join(keywords)}, got {shape}")
-        return [*named, *[None] * count][:count]
 
-    def _output_spec(self, output_axes: str | None, given: Keywords) -> PartitionSpec:
-        """The output has as many leading axes as the first operand."""
-        dimensions: list[str | None] = [*(output_axes or self.signature.output_axes).split()]
-        if dimensions and str(dimensions[0]).startswith("*"):
-            name, first = next(item for item in self.signature.arguments.items() if item[1].kind == Kind.OPERAND)
-            count = given[name].ndim - len(first.axes.split()) + 1
-            dimensions[:1] = self._leading(name, str(dimensions[0]), given[name].shape, count)
-        return jax.P(*map(self._mesh_axis, dimensions))
+def as_arrays(signature: Signature, given: Keywords) -> Keywords:
+    """The arguments, with lists and NumPy arrays as JAX arrays, and static values hashable."""
+
+    def converted(name: str, value: object) -> object:
+        kind = signature.arguments[name].kind if name in signature.arguments else None
+        if kind is not None and kind.is_array:
+            return jax.tree.map(functools.partial(arguments.as_jax_array, name), value, is_leaf=_is_sequence_of_numbers)
+        is_static = kind in (Kind.STATIC, Kind.FLAG) and not isinstance(value, jax.core.Tracer)
+        if isinstance(value, np.generic) or (is_static and isinstance(value, np.ndarray | jax.Array)):
+            return value.tolist()
+        if isinstance(value, np.ndarray):
+            return arguments.as_jax_array(name, value)
+        if is_static and isinstance(value, list | tuple):
+            return tuple(converted(name, x) for x in value)
+        return value
+
+    return {name: converted(name, value) for name, value in given.items()}
 
 
 def _is_sequence_of_numbers(x: object) -> bool:
@@ -116,44 +126,71 @@ def _is_sequence_of_numbers(x: object) -> bool:
     return isinstance(x, list) or (isinstance(x, tuple) and all(map(np.isscalar, x)))
 
 
-@standard_promotion
-def shard_map(
-    local: Callable[..., PyTree], mesh: AnyMesh, given: Keywords, specs: Mapping[str, PyTree], out_specs: PyTree
-) -> PyTree:
-    """`local(**given)` on each device. An array without a spec is replicated. Equal calls share a compilation."""
-    function, arrays = calls.bind(local, given)
-    in_specs = tuple((name, specs.get(name, jax.P())) for name in arrays)
-    return _shard_map(function, mesh, in_specs, out_specs, arrays)
+def explicit_axes(x: jax.Array) -> list[AxisNames]:
+    """The mesh axes that an array's type has on each of its dimensions."""
+    spec = jax.typeof(x).sharding.spec
+    entries = spec.update(unreduced=frozenset(), reduced=frozenset())  # With these, it refuses to be indexed.
+    return [*map(axis_names, entries), *[()] * (x.ndim - len(entries))]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))  # Outside `jit`, `shard_map` runs one operation at a time.
-def _shard_map(
-    function: calls.BoundFunction,
-    mesh: AnyMesh,
-    specs: tuple[tuple[str, PyTree], ...],
-    out_specs: PyTree,
-    arrays: Keywords,
-) -> PyTree:
-    in_specs = {name: jax.tree.broadcast(spec, arrays[name]) for name, spec in specs}
-    placed = {
-        name: jax.tree.map(functools.partial(_placed, mesh, name), x, in_specs[name]) for name, x in arrays.items()
-    }
-    return jax.shard_map(function, mesh=mesh, in_specs=(in_specs,), out_specs=out_specs)(placed)
+def _spec(axes: Sequence[AxisNames]) -> PartitionSpec:
+    return jax.P(*(names or None for names in axes))
 
 
-def _placed(mesh: AnyMesh, name: str, x: jax.Array, spec: PartitionSpec) -> jax.Array:
-    """Checks that `x` splits as `spec` says. On explicit axes it is split further if need be, but never gathered."""
-    if len(spec) > x.ndim or any(size % axis_size(mesh, axis) for size, axis in zip(x.shape, spec, strict=False)):
-        raise ValueError(f"{name}: expected a shape that {spec} divides on the mesh {dict(mesh.shape)}, got {x.shape}")
-    explicit = {axis for axis, kind in zip(mesh.axis_names, mesh.axis_types, strict=True) if kind == AxisType.Explicit}
-    if not explicit:
-        return x
-    padded_spec = [*spec, *[None] * (x.ndim - len(spec))]
-    wanted = [tuple(n for n in axis_names(axis) if n in explicit) for axis in padded_spec]
-    present = jax.typeof(x).sharding.spec
-    for axis, names in zip(present, wanted, strict=False):
-        if axis_names(axis) != names[: len(axis_names(axis))]:
-            raise ValueError(
-                f"{name}: expected it sharded as {spec}, got {present}. Name those axes, or use jax.reshard."
-            )
-    return jax.reshard(x, NamedSharding(mesh, jax.P(*(names or None for names in wanted))))
+def _only(kept: Sequence[str], axes: Sequence[AxisNames]) -> list[AxisNames]:
+    return [tuple(name for name in names if name in kept) for names in axes]
+
+
+def _refuse_to_gather(mesh: AnyMesh, name: str, x: jax.Array, wanted: Sequence[AxisNames]) -> None:
+    """An activation may be split further, which moves nothing."""
+    real = [axis for axis in mesh.explicit_axes if mesh.shape[axis] > 1]
+    pairs = zip(_only(real, explicit_axes(x)), _only(real, wanted), strict=True)
+    if any(present != names[: len(present)] for present, names in pairs):
+        spec = _spec(_only(mesh.explicit_axes, wanted))
+        raise ValueError(
+            f"{name}: expected it sharded as {spec}, got {_spec(explicit_axes(x))}. That would move it between "
+            f"devices. If you mean to, pass jax.reshard({name}, jax.{spec})."
+        )
+
+
+def _placed(mesh: AnyMesh, tree: PyTree, specs: PyTree) -> PyTree:
+    """`shard_map` takes an array only if its type has the explicit axes of its spec."""
+
+    def placed(x: jax.Array, spec: PartitionSpec) -> jax.Array:
+        wanted = _only(mesh.explicit_axes, [*map(axis_names, spec), *[()] * (x.ndim - len(spec))])
+        return x if wanted == explicit_axes(x) else jax.reshard(x, NamedSharding(mesh, _spec(wanted)))
+
+    return jax.tree.map(placed, tree, specs)
+
+
+def _checks_vma(mesh: AnyMesh) -> bool:
+    """Inside a user's `shard_map`, ours must have the same setting. Only under `check_vma=True` does any type vary."""
+    return not mesh.manual_axes or bool(vma.varying_axes(lax.axis_index(mesh.manual_axes[0])))
+
+
+class _Static(NamedTuple):
+    function: calls.BoundFunction
+    mesh: AnyMesh
+    in_specs: tuple[tuple[str, PyTree], ...]
+    out_specs: PyTree
+    gathers: tuple[tuple[str, tuple[AxisNames, ...]], ...]
+    check_vma: bool
+
+
+@functools.partial(jax.jit, static_argnums=0)  # Outside `jit`, `shard_map` runs one operation at a time.
+def _shard_map(static: _Static, arrays: Keywords) -> PyTree:
+    policy = dict(static.function.static).get("policy")
+
+    def on_each_device(shards: Keywords) -> PyTree:
+        for name, axes_of_dimensions in static.gathers:
+            for dimension, axes in enumerate(axes_of_dimensions):
+                if axes:
+                    shards[name] = gathered.moved(shards[name], gathered.all_gather, axes, dimension)
+            shards[name] = gathered.narrowed(shards[name], policy)
+        return static.function(shards)
+
+    in_specs = {name: jax.tree.broadcast(spec, arrays[name]) for name, spec in static.in_specs}
+    mapped = jax.shard_map(
+        on_each_device, mesh=static.mesh, in_specs=(in_specs,), out_specs=static.out_specs, check_vma=static.check_vma
+    )
+    return mapped(_placed(static.mesh, arrays, in_specs))

@@ -10,10 +10,11 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
-from pallas_kernels.core import calls, partition
+from pallas_kernels.core import calls, dry_run, meshes, splitting
 from pallas_kernels.core.backend import Implementation
+from pallas_kernels.core.meshes import AnyMesh, Axis
 from pallas_kernels.core.op import AnyOp, resolve_policy, standard_promotion
-from pallas_kernels.core.partition import AnyMesh, Partition
+from pallas_kernels.core.partition import Partition
 from pallas_kernels.core.precision import PrecisionPolicy
 from pallas_kernels.core.signature import Kind, Signature
 from pallas_kernels.core.types import Keywords, Shape
@@ -157,6 +158,19 @@ class KernelSpec:
     @standard_promotion
     def sharded(self, mesh: AnyMesh | None = None, **keywords: Any) -> PyTree:
         """The op on a mesh. `keywords` are its arguments, and its mesh keywords."""
-        axes = {name: keywords.pop(name, None) for name in self.signature.mesh_keywords}
-        split = Partition(self.signature, partition.checked_mesh(mesh, **axes), axes)
-        return self.on_mesh(split, keywords) if self.on_mesh else split.map(self.function, keywords)
+        named = {name: keywords.pop(name, None) for name in self.signature.mesh_keywords}
+        return self._split(splitting.required_mesh(keywords, mesh), keywords, named)
+
+    def plain_call(self, mesh: AnyMesh, given: Keywords) -> PyTree:
+        """A call of the plain op on a mesh."""
+        # A loss's own `class_axis` may name the axes of the user's `shard_map`, and others.
+        class_axes = meshes.checked_names("class_axis", given.get("class_axis"))
+        free = tuple(axis for axis in class_axes if axis not in mesh.manual_axes)
+        if class_axes:
+            given = given | {"class_axis": tuple(axis for axis in class_axes if axis not in free) or None}
+        dry_run.check(self.function.on_one_device, self.signature, given)
+        return self._split(mesh, given, {"class_axis": free} if free else {})
+
+    def _split(self, mesh: AnyMesh, given: Keywords, named: Mapping[str, Axis]) -> PyTree:
+        partition = splitting.choose(self.signature, given, mesh, named)
+        return self.on_mesh(partition, given) if self.on_mesh else partition.map(self.function.on_one_device, given)

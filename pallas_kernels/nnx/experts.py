@@ -1,7 +1,6 @@
 """Expert layers."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -11,13 +10,18 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from pallas_kernels import sharding
-from pallas_kernels.core import arguments, partition
+from pallas_kernels.core import arguments, meshes, splitting
 from pallas_kernels.core.backend import Implementation
-from pallas_kernels.core.partition import Axis
+from pallas_kernels.core.meshes import Axis
+from pallas_kernels.core.partition import Partition
 from pallas_kernels.core.precision import BF16, PrecisionPolicy
+from pallas_kernels.core.signature import Signature
+from pallas_kernels.core.types import Keywords
+from pallas_kernels.nnx import mixture
 from pallas_kernels.nnx.mixture import Mixture
+from pallas_kernels.ops.grouped import sharded
 from pallas_kernels.ops.grouped.api import grouped_dense
+from pallas_kernels.ops.registry import KERNELS
 
 Initializer = Callable[..., Any]
 _EXPERT_INIT = nnx.initializers.lecun_normal(batch_axis=0)
@@ -42,10 +46,22 @@ def _annotated(init: Initializer, *axes: Axis) -> Initializer:
     return annotated
 
 
+def _partition(layer: nnx.Module, signature: Signature, given: Keywords) -> Partition | None:
+    """How to split a layer's call, if it is on a mesh. Its attributes name the signature's mesh keywords."""
+    named = {keyword: getattr(layer, keyword) for keyword in signature.mesh_keywords}
+    mesh = splitting.required_mesh(given) if any(named.values()) else meshes.find(given)
+    if mesh is None or not (meshes.free_axes(mesh) or any(named.values())):
+        return None
+    # On automatic axes, only its annotation shows that a parameter is sharded for FSDP.
+    parameters = {name: x for name in given if isinstance(x := getattr(layer, name, None), nnx.Param)}
+    annotations = {name: x.get_metadata().get("out_sharding") or () for name, x in parameters.items()}
+    return splitting.choose(signature, given, mesh, named, annotations)
+
+
 class GroupedDense(nnx.Module):
     """`pk.grouped_dense` with its own `kernel` [groups, in, out] and `bias` [groups, out].
 
-    If any mesh axis is named, the parameters are created sharded, and the layer runs on the mesh of `jax.set_mesh`.
+    On a mesh it is split as the plain op is. If any mesh axis is named here, the parameters are also created sharded.
 
     Args:
       in_features: the size of an input row.
@@ -84,12 +100,10 @@ class GroupedDense(nnx.Module):
     ) -> None:
         self.policy = policy
         self.implementation = implementation
-        self.axes = (
-            ("row_axis", row_axis),
-            ("expert_axis", expert_axis),
-            ("contraction_axis", contraction_axis),
-            ("column_axis", column_axis),
-        )
+        self.row_axis = row_axis
+        self.expert_axis = expert_axis
+        self.contraction_axis = contraction_axis
+        self.column_axis = column_axis
         kernel_init = _annotated(kernel_init, expert_axis, contraction_axis, column_axis)
         self.kernel = nnx.Param(kernel_init(rngs.params(), (num_groups, in_features, out_features), param_dtype))
         bias_init = _annotated(bias_init, expert_axis, column_axis)
@@ -97,17 +111,24 @@ class GroupedDense(nnx.Module):
 
     def __call__(self, x: jax.Array, group_sizes: jax.Array) -> jax.Array:
         """Multiplies the rows of `x` [rows, in], sorted by group, by their group's weights."""
-        axes: dict[str, Any] = {name: axis for name, axis in self.axes if axis}
-        op: Any = functools.partial(sharding.grouped_dense, **axes) if axes else grouped_dense
-        bias = None if self.bias is None else self.bias[...]
-        return op(x, self.kernel[...], group_sizes, bias=bias, policy=self.policy, implementation=self.implementation)
+        given: Keywords = {
+            "x": x,
+            "kernel": self.kernel[...],
+            "group_sizes": group_sizes,
+            "bias": None if self.bias is None else self.bias[...],
+            "policy": self.policy,
+            "implementation": self.implementation,
+        }
+        split = _partition(self, KERNELS["grouped_dense"].signature, given)
+        return grouped_dense(**given) if split is None else sharded.grouped_dense(split, given)
 
 
 class MixtureOfExperts(nnx.Module):
     """A dropless top-k mixture of gated experts: down(activation(gate(x)) · up(x)).
 
     The router is float32 and batch-invariant, so a token's experts never depend on the other tokens. The experts'
-    outputs are combined in float32. If any mesh axis is named, the layer runs on the mesh of `jax.set_mesh`.
+    outputs are combined in float32. On a mesh it is split as the plain ops are. If any mesh axis is named here, the
+    parameters are also created sharded.
 
     Args:
       features: the size of a token.
@@ -176,17 +197,11 @@ class MixtureOfExperts(nnx.Module):
         given: dict[str, Any] = {name: getattr(self, name)[...] for name in ("router", "gate", "up", "down")}
         given["x"] = arguments.as_jax_array("x", x)
         given["where"] = None if where is None else arguments.as_jax_array("where", where)
-        axes = {name: getattr(self, name) for name in ("row_axis", "sequence_axis", "expert_axis", "tensor_axis")}
-        local = Mixture(*(getattr(self, field.name) for field in dataclasses.fields(Mixture)))
-        if not any(axes.values()):
+        local = Mixture(self.top_k, self.activation, self.normalize, self.policy, self.implementation)
+        split = _partition(self, mixture.SIGNATURE, given)
+        if split is None:
             return local(**given)
-        rows = jax.P(self.row_axis, self.sequence_axis) if self.sequence_axis else jax.P(self.row_axis)
-        inward = jax.P(self.expert_axis, None, self.tensor_axis)
-        specs = {
-            "x": rows,
-            "where": rows,
-            "gate": inward,
-            "up": inward,
-            "down": jax.P(self.expert_axis, self.tensor_axis),
-        }
-        return partition.shard_map(local, partition.checked_mesh(None, **axes), given, specs, (rows, jax.P()))
+        local = dataclasses.replace(
+            local, token_axes=split.batch_axes(), expert_axis=split.axes("experts"), tensor_axis=split.axes("F")
+        )
+        return split.map(local, given, output_axes=(mixture.SIGNATURE.output_axes, ""))

@@ -15,14 +15,33 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int
 
-from pallas_kernels.core import arguments, vma
+from pallas_kernels.core import arguments, gathered, vma
 from pallas_kernels.core.backend import Implementation
+from pallas_kernels.core.meshes import AxisNames
 from pallas_kernels.core.op import standard_promotion
 from pallas_kernels.core.precision import FP32, PrecisionPolicy
-from pallas_kernels.core.types import MeshAxis
+from pallas_kernels.core.signature import Argument, Kind, MeshKeyword, Signature
 from pallas_kernels.ops.grouped.api import grouped_dense, matmul, resolved_policy
+
+SIGNATURE = Signature(
+    arguments={
+        "x": Argument(Kind.OPERAND, "*tokens D"),
+        "where": Argument(Kind.MASK, "*tokens"),
+        "router": Argument(Kind.OPERAND, "D all_experts", is_weight=True),
+        "gate": Argument(Kind.OPERAND, "experts D F", is_weight=True),
+        "up": Argument(Kind.OPERAND, "experts D F", is_weight=True),
+        "down": Argument(Kind.OPERAND, "experts F D", is_weight=True),
+    },
+    output_axes="*tokens D",
+    mesh_keywords={
+        "row_axis": MeshKeyword(("tokens",), "batch_axis"),
+        "sequence_axis": MeshKeyword(("sequence",), "sequence_axis"),
+        "expert_axis": MeshKeyword(("experts",), "expert_axis"),
+        "tensor_axis": MeshKeyword(("F",), "tensor_axis"),
+    },
+)
 
 
 class _Routing(NamedTuple):
@@ -36,7 +55,7 @@ class _Routing(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Mixture:
-    """What is static in a `MixtureOfExperts`, whose attributes of the same names fill these fields.
+    """What is static in a `MixtureOfExperts`, and how a call is split.
 
     Attributes:
       top_k: how many experts each token goes to.
@@ -44,10 +63,9 @@ class Mixture:
       normalize: whether the chosen experts' probabilities are scaled to sum to 1.
       policy: that of the experts' products. The router's is always FP32.
       implementation: that of every product.
-      row_axis: the mesh axis that splits the first axis of the tokens.
-      sequence_axis: the one that splits their second axis.
-      expert_axis: the one that splits the experts.
-      tensor_axis: the one that splits the experts' hidden features.
+      token_axes: the mesh axes that split the tokens.
+      expert_axis: those that split the experts.
+      tensor_axis: those that split the experts' hidden features.
     """
 
     top_k: int
@@ -55,10 +73,9 @@ class Mixture:
     normalize: bool
     policy: PrecisionPolicy | None
     implementation: Implementation
-    row_axis: MeshAxis
-    sequence_axis: MeshAxis
-    expert_axis: MeshAxis
-    tensor_axis: MeshAxis
+    token_axes: AxisNames = ()
+    expert_axis: AxisNames = ()
+    tensor_axis: AxisNames = ()
 
     @standard_promotion
     def __call__(
@@ -94,7 +111,7 @@ class Mixture:
         policy = resolved_policy(grouped_dense, self.policy, x, gate)
         expert_outputs = self._run_experts(tokens, routing, policy, gate, up, down)
         out = (expert_outputs * routing.weights[..., None]).sum(1)
-        out = _psum(out, self.expert_axis, self.tensor_axis)
+        out = lax.psum(out, self.expert_axis + self.tensor_axis)
         return out.astype(x.dtype).reshape(x.shape), self._balance_loss(routing, is_kept)
 
     def _route(self, tokens: Float[Array, "T D"], is_kept: Bool[Array, "T 1"], router: Float[Array, "D E"]) -> _Routing:
@@ -126,6 +143,7 @@ class Mixture:
             implementation=self.implementation,
         )
         operand_dtype = jnp.bfloat16 if policy.operand_dtype == jnp.bfloat16 else jnp.float32
+        gate, up, down = (gathered.narrowed(x, policy) for x in (gate, up, down))
 
         # Copies are made, between devices and between experts, in float32, so their gradients are summed in it.
         tokens = vma.vary_over(tokens, vma.varying_axes(gate))
@@ -148,15 +166,8 @@ class Mixture:
         """
         num_experts = len(routing.group_sizes)
         probability_sums = jnp.where(is_kept, routing.probabilities, 0).sum(0)
-        counts, probability_sums = _psum((routing.group_sizes, probability_sums), self.row_axis, self.sequence_axis)
+        counts, probability_sums = lax.psum((routing.group_sizes, probability_sums), self.token_axes)
         num_choices = jnp.maximum(counts.sum(), 1).astype(jnp.float32)
         shares = counts / num_choices
         # There are num_choices / top_k tokens to take the mean over.
         return num_experts * self.top_k * (shares * probability_sums / num_choices).sum()
-
-
-def _psum(tree: PyTree, *axes: MeshAxis) -> PyTree:
-    """The sum over those of `axes` that are not None."""
-    if not any(axes):
-        return tree
-    return lax.psum(tree, tuple(jax.tree.leaves(axes)))

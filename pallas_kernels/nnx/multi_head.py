@@ -1,5 +1,6 @@
 """Our attention inside Flax's multi-head attention layers."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ from pallas_kernels.nnx import calling_layer
 from pallas_kernels.ops.attention.api import attention
 
 _POLICIES = {lax.Precision.DEFAULT: BF16, lax.Precision.HIGH: BF16X3, lax.Precision.HIGHEST: FP32}
+_MESH_KEYWORDS = {*inspect.signature(sharding.attention).parameters} - {*inspect.signature(attention).parameters}
 
 
 @standard_promotion
@@ -91,7 +93,7 @@ def attention_fn(
         options["q_offset"] = layer.decode_position + (0 if bound_offset is None else bound_offset)
 
     batch_shape = query.shape[:-3]
-    is_sharded = any(name.endswith("_axis") for name in options)
+    is_sharded = not _MESH_KEYWORDS.isdisjoint(options)
     op: Callable[..., jax.Array] = sharding.attention if is_sharded else attention
     out = op(
         _with_one_batch_axis(query.astype(dtype), batch_shape),

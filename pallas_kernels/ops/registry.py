@@ -15,3 +15,6 @@ _FAMILIES = (
 KERNELS: dict[str, KernelSpec] = {
     spec.name: spec for family in _FAMILIES for spec in importlib.import_module(f"{__package__}.{family}.spec").SPECS
 }
+
+for _spec in KERNELS.values():
+    _spec.function.on_mesh = _spec.plain_call

@@ -1,9 +1,12 @@
-"""The ops on many devices. Each takes the op's arguments, a mesh, and the mesh axis that splits each dimension.
+"""The ops on many devices.
 
-XLA cannot partition a Pallas call, so these run it under `jax.shard_map`. No input is gathered, and every sum over
-devices is float32. See `docs/sharding.md`.
+The plain ops split themselves over a mesh's explicit axes, and over the automatic ones that `axes` declares. The
+functions here that have an op's name take its arguments, and name the mesh axes for that one call. See
+`docs/sharding.md`.
 """
 
+from pallas_kernels.ops.attention.order import balanced_order
+from pallas_kernels.sharding.declaration import axes
 from pallas_kernels.sharding.dense import grouped_dense, matmul
 from pallas_kernels.sharding.heads import attention
 from pallas_kernels.sharding.losses import (
@@ -19,6 +22,8 @@ from pallas_kernels.sharding.losses import (
 
 __all__ = [
     "attention",
+    "axes",
+    "balanced_order",
     "distillation_loss",
     "grouped_dense",
     "jsd",

@@ -4,7 +4,7 @@ import jax
 from jax.typing import ArrayLike
 
 from pallas_kernels.core.backend import Implementation
-from pallas_kernels.core.partition import AnyMesh, Axis
+from pallas_kernels.core.meshes import AnyMesh, Axis
 from pallas_kernels.core.precision import PrecisionPolicy
 from pallas_kernels.ops.grouped.config import GroupedConfig
 from pallas_kernels.ops.grouped.quantized import QuantizedWeights
@@ -30,7 +30,7 @@ def grouped_dense(
 
     Args:
       mesh: by default, that of `jax.set_mesh`.
-      row_axis: splits M. Each device's rows are then sorted by themselves, and `group_sizes` is `[row shards, G]`.
+      row_axis: splits M. If each device's rows are sorted by themselves, `group_sizes` is `[row shards, G]`.
       expert_axis: splits G. The output is summed over it.
       contraction_axis: splits K. The output is summed over it.
       column_axis: splits N.
@@ -44,6 +44,7 @@ def matmul(
     *,
     mesh: AnyMesh | None = None,
     row_axis: Axis = None,
+    sequence_axis: Axis = None,
     contraction_axis: Axis = None,
     column_axis: Axis = None,
     bias: ArrayLike | None = None,
@@ -51,11 +52,12 @@ def matmul(
     implementation: Implementation | None = "auto",
     config: GroupedConfig | None = None,
 ) -> jax.Array:
-    """`pk.matmul` of `[..., M, K]` by `[K, N]` on a mesh. The other arguments, and the result, are the same.
+    """`pk.matmul` on a mesh. The other arguments, and the result, are the same.
 
     Args:
       mesh: by default, that of `jax.set_mesh`.
       row_axis: splits the first axis of `a`.
+      sequence_axis: splits the second, if that is not K.
       contraction_axis: splits K. The output is summed over it.
       column_axis: splits N.
     """

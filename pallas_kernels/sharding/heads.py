@@ -5,9 +5,11 @@ from typing import Any
 from jax.typing import ArrayLike
 
 from pallas_kernels.core.backend import Implementation
-from pallas_kernels.core.partition import AnyMesh, Axis
+from pallas_kernels.core.meshes import AnyMesh, Axis
 from pallas_kernels.core.precision import PrecisionPolicy
 from pallas_kernels.ops.attention.config import AttentionConfig
+from pallas_kernels.ops.attention.context import KeyExchange
+from pallas_kernels.ops.attention.order import SequenceOrder
 from pallas_kernels.ops.registry import KERNELS
 
 
@@ -22,6 +24,8 @@ def attention(
     batch_axis: Axis = None,
     head_axis: Axis = None,
     sequence_axis: Axis = None,
+    sequence_order: SequenceOrder | None = None,
+    key_exchange: KeyExchange | None = None,
     scale: ArrayLike | None = None,
     is_causal: bool = False,
     q_offset: ArrayLike | None = None,
@@ -36,12 +40,14 @@ def attention(
     implementation: Implementation | None = "auto",
     config: AttentionConfig | None = None,
 ) -> Any:
-    """`pk.attention` of 4-D arrays on a mesh. The other arguments, and the result, are the same.
+    """`pk.attention` on a mesh. The other arguments, and the result, are the same.
 
     Args:
       mesh: by default, that of `jax.set_mesh`.
       batch_axis: splits the examples.
-      head_axis: splits the heads. It must divide the key heads, unless there is only one.
-      sequence_axis: splits the queries and the keys, which then travel round a ring.
+      head_axis: splits the heads. Devices share a key head if there are too few.
+      sequence_axis: splits the queries and the keys.
+      sequence_order: as in `axes`. None follows that.
+      key_exchange: likewise.
     """
     return KERNELS["attention"].sharded(**locals())

@@ -4,7 +4,7 @@ import jax
 from jax.typing import ArrayLike
 
 from pallas_kernels.core.backend import Implementation
-from pallas_kernels.core.partition import AnyMesh, Axis
+from pallas_kernels.core.meshes import AnyMesh, Axis
 from pallas_kernels.core.precision import PrecisionPolicy
 from pallas_kernels.ops.common.reductions import Reduction, TorchReduction
 from pallas_kernels.ops.divergence.config import DivergenceConfig

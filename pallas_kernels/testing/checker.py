@@ -64,7 +64,7 @@ def compare(
     """
     bound_kernel, arrays = calls.bind(kernel, inputs, **options or {})
     bound_reference, _ = calls.bind(reference, inputs)
-    arrays = jax.tree.map(functools.partial(arguments.array, "inputs"), arrays)
+    arrays = jax.tree.map(functools.partial(arguments.as_jax_array, "inputs"), arrays)
 
     def reference_in_float32(arrays: calls.Arrays) -> PyTree:
         return bound_reference(trials.in_float32(arrays))

@@ -18,7 +18,7 @@ _STATIC_VALUES = {
     "k": (1, 130),
 }
 _DTYPES = {Kind.FLOATS: jnp.float32, Kind.INTEGERS: jnp.int32, Kind.MASK: jnp.bool_, Kind.SCALAR: jnp.float32}
-_SAME_AXIS = {"all_keys": "keys"}  # On one device.
+_SAME_AXIS = {"all_tokens": "length", "all_keys": "keys"}  # On one device.
 _ONLY_WITH = {"hard_weight": "labels", "beta": "tail"}
 
 

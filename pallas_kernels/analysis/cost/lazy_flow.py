@@ -16,7 +16,7 @@ from pallas_kernels.analysis import primitives, walker
 from pallas_kernels.analysis.cost import collectives, lazy_values
 from pallas_kernels.analysis.cost.lazy_values import Across, Derived, Given, Index, LazyValue, Result, Unknown
 from pallas_kernels.analysis.walker import Aval, Eqn, Jaxpr
-from pallas_kernels.core.partition import Axis, axis_names
+from pallas_kernels.core.meshes import Axis, axis_names
 
 Contents = LazyValue | None
 MeshIndices = Mapping[str, Index]  # For each manual axis, the device's position along it.

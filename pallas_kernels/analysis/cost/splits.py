@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from pallas_kernels.analysis import tracing, walker
 from pallas_kernels.analysis.walker import Aval, Eqn, Jaxpr, Var
-from pallas_kernels.core.partition import AnyMesh, Axis
+from pallas_kernels.core.meshes import AnyMesh, Axis
 
 Axes = Mapping[str, int]  # The size of each of some mesh axes.
 

@@ -70,7 +70,8 @@ def attention(
       The output `[B, T, N, V]`, in the dtype of the inputs or an explicit policy's output dtype. With
       `return_residual`, a pair of that and the log-sum-exp. Both lack any leading axis that `query` lacks.
     """
-    results = attend(
+    checks.mesh_is_seen_if_balanced()
+    call = checked_call(
         query,
         key,
         value,
@@ -87,17 +88,12 @@ def attention(
         sinks=sinks,
         return_residual=return_residual,
         policy=policy,
-        implementation=implementation,
         config=config,
     )
-    without_added_axes = (0,) * (4 - jnp.ndim(query))
-    out = results.out[without_added_axes]
-    if return_residual:
-        return out, (results.m + results.log_l)[without_added_axes]
-    return out
+    return public_results(attend(call, implementation), jnp.ndim(query), return_residual)
 
 
-def attend(
+def checked_call(
     query: ArrayLike,
     key: ArrayLike,
     value: ArrayLike,
@@ -115,13 +111,9 @@ def attend(
     sinks: ArrayLike | None,
     return_residual: bool,
     policy: PrecisionPolicy | None,
-    implementation: Implementation | None,
     config: AttentionConfig | None,
-) -> Results:
-    """`attention` with all its axes, and with the log-sum-exp in two terms, which `ring.py` needs to merge results.
-
-    The terms may be None unless `return_residual` asks for them.
-    """
+) -> Call:
+    """The arguments of `attention`, each in one form."""
     q, k, v = checks.query_key_value(query, key, value)
     batch, queries, heads, head_size = q.shape
     keys = k.shape[1]
@@ -151,16 +143,29 @@ def attend(
     if logits_soft_cap is not None:
         logits_soft_cap = arguments.number("logits_soft_cap", logits_soft_cap, positive=True)
 
-    call = Call(
+    return Call(
         Arrays(q, k, v, bias, sinks, mask, positions),
         Options(resolved_policy, arguments.config(config, AttentionConfig), scale, logits_soft_cap, window),
         explicit_policy=policy,
         return_residual=arguments.flag("return_residual", return_residual),
     )
+
+
+def attend(call: Call, implementation: Implementation | None) -> Results:
+    """Runs a call on one device. The log-sum-exp's terms may be None unless the call asks for them."""
     chosen = backend.resolve(implementation, gpu_cudnn.offer(call))
-    if batch == 0 or queries == 0:
-        return _empty_results(resolved_policy, q, v)
+    if not call.arrays.query.size:
+        return _empty_results(call.options.policy, call.arrays.query, call.arrays.value)
     return IMPLEMENTATIONS[chosen.implementation].attend(call, chosen)
+
+
+def public_results(results: Results, query_ndim: int, return_residual: bool) -> Any:
+    """What `attention` returns."""
+    without_added_axes = (0,) * (4 - query_ndim)
+    out = results.out[without_added_axes]
+    if return_residual:
+        return out, (results.m + results.log_l)[without_added_axes]
+    return out
 
 
 def scaled_query(

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, Shaped
 
-from pallas_kernels.core import arguments
+from pallas_kernels.core import arguments, meshes
 from pallas_kernels.core.types import HostOrDeviceArray, Shape
 from pallas_kernels.ops.attention.masks import SegmentIds, Window
 
@@ -71,6 +71,12 @@ def offset_is_given_if_needed(q_offset: ArrayLike | None, window: Window, querie
             f"q_offset: expected the first query's position among the keys, since there are {queries} queries and "
             f"{keys} keys; got None. Pass {keys - queries} if the queries are the last, or 0 if they are the first."
         )
+
+
+def mesh_is_seen_if_balanced() -> None:
+    """The balanced order depends on the number of devices. Without that, it would pass for the natural one."""
+    if meshes.declared_options().get("sequence_order") == "balanced" and meshes.find(()) is None:
+        raise ValueError("sequence_order: 'balanced' expects a mesh, got none. Call under `with jax.set_mesh(mesh)`.")
 
 
 def offset(q_offset: ArrayLike | None, batch: int) -> HostOrDeviceArray:

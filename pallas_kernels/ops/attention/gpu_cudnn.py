@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PyTree
 
-from pallas_kernels.core import autodiff, chips, vma
+from pallas_kernels.core import autodiff, chips, gathered, vma
 from pallas_kernels.core.backend import Backend, GpuOffer
 from pallas_kernels.core.precision import PrecisionPolicy
 from pallas_kernels.ops.attention import masks
@@ -144,7 +144,7 @@ def _are_whole_on_a_card(*arrays: jax.Array) -> bool:
 def attend(call: Call, backend: Backend) -> Results:
     """Runs a call that has no `obstacle`. Such a call does not ask for the log-sum-exp."""
     arrays = call.arrays
-    qkv = _QKV(arrays.query, arrays.key, arrays.value)
+    qkv = _QKV(arrays.query, gathered.as_array(arrays.key), gathered.as_array(arrays.value))
     out = _attend_without_padding(_request(call), qkv, arrays.positions.query_lengths, arrays.positions.key_lengths)
     return Results(out, m=None, log_l=None)  # type: ignore[arg-type]
 

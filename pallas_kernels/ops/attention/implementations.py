@@ -39,6 +39,35 @@ class Tiled:
     def attend(self, call: Call, backend: Backend) -> Results:
         return _attend_in_tiles(self, call.options, backend, call.arrays)
 
+    def attend_within(
+        self, options: Options, backend: Backend, operands: Operands, has_padded_queries: bool
+    ) -> Results:
+        """For operands whose intervals are worked out, and whose other arrays are still as `Arrays` has them."""
+        batch, queries, heads, _ = operands.query.shape
+        _, _, kv_heads, _ = operands.key.shape
+        if operands.sinks is not None:  # One for each query, since a folded head's queries come from several heads.
+            sinks = operands.sinks.astype(jnp.float32)[:, None]
+            operands = operands._replace(sinks=jnp.broadcast_to(sinks, (heads, queries)))
+
+        # Padded queries are zeroed only at the end of a head's queries, and folding would put some in the middle.
+        is_folded = _should_fold_heads(operands) and not has_padded_queries
+        if is_folded:
+            operands = _fold_heads(operands, group_size=heads // kv_heads)
+        operands = self.loadable(operands)
+        plan = _plan(self, options, backend, operands)
+        query, key, value = map(plan.to_layout, (operands.query, operands.key, operands.value))
+
+        results = vjp.attend(self.passes, plan, operands._replace(query=query, key=key, value=value))
+
+        out = plan.from_layout(results.out, plan.heads)
+        if is_folded:
+            out = _regrouped(out, heads, queries)
+        return Results(
+            out=out.astype(options.policy.output_dtype),
+            m=results.m.reshape(batch, heads, queries).swapaxes(1, 2),
+            log_l=results.log_l.reshape(batch, heads, queries).swapaxes(1, 2),
+        )
+
 
 @dataclasses.dataclass(frozen=True)
 class External:
@@ -74,35 +103,11 @@ IMPLEMENTATIONS: dict[Implementation, Tiled | External] = {
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _attend_in_tiles(tiled: Tiled, options: Options, backend: Backend, arrays: Arrays) -> Results:
-    """Lays the arrays out for the passes, runs them, and gives the results the public layout."""
     query, key, value, bias, sinks, mask, positions = arrays
-    batch, queries, heads, _ = query.shape
-    _, keys, kv_heads, _ = key.shape
-    intervals = masks.key_intervals(queries, keys, options.window, positions)
-    if sinks is not None:  # One for each query, since a folded head's queries come from several heads.
-        sinks = jnp.broadcast_to(sinks.astype(jnp.float32)[:, None], (heads, queries))
-
-    # The query, key and value keep the public layout until there is a plan.
+    query_index = jnp.arange(query.shape[1], dtype=jnp.int32)
+    intervals = masks.key_intervals(query_index, key.shape[1], options.window, positions)
     operands = Operands(query, key, value, bias, sinks, mask, intervals)
-    is_folded = _should_fold_heads(arrays)
-    if is_folded:
-        operands = _fold_heads(operands, group_size=heads // kv_heads)
-    operands = tiled.loadable(operands)
-    plan = _plan(tiled, options, backend, operands)
-    operands = operands._replace(
-        query=plan.to_layout(operands.query), key=plan.to_layout(operands.key), value=plan.to_layout(operands.value)
-    )
-
-    results = vjp.attend(tiled.passes, plan, operands)
-
-    out = plan.from_layout(results.out, plan.heads)
-    if is_folded:
-        out = _regrouped(out, heads, queries)
-    return Results(
-        out=out.astype(options.policy.output_dtype),
-        m=results.m.reshape(batch, heads, queries).swapaxes(1, 2),
-        log_l=results.log_l.reshape(batch, heads, queries).swapaxes(1, 2),
-    )
+    return tiled.attend_within(options, backend, operands, has_padded_queries=positions.query_lengths is not None)
 
 
 def _plan(tiled: Tiled, options: Options, backend: Backend, operands: Operands) -> Plan:
@@ -127,17 +132,13 @@ def _plan(tiled: Tiled, options: Options, backend: Backend, operands: Operands) 
     )
 
 
-def _should_fold_heads(arrays: Arrays) -> bool:
+def _should_fold_heads(operands: Operands) -> bool:
     """When decoding, the heads that share a key head become more queries of one head, and fill the lanes together."""
-    _, queries, heads, _ = arrays.query.shape
-    _, _, kv_heads, _ = arrays.key.shape
+    _, queries, heads, _ = operands.query.shape
+    _, _, kv_heads, _ = operands.key.shape
     group_size = heads // kv_heads
-    same_for_all_heads_and_queries = all(x is None or x.shape[1:3] == (1, 1) for x in (arrays.bias, arrays.mask))
-    # Padded queries are zeroed only at the end of a head's queries, and folding would put some in the middle.
-    has_padded_queries = arrays.positions.query_lengths is not None
-    return (
-        group_size > 1 and queries * group_size <= LANES and same_for_all_heads_and_queries and not has_padded_queries
-    )
+    same_for_all_heads_and_queries = all(x is None or x.shape[1:3] == (1, 1) for x in (operands.bias, operands.mask))
+    return group_size > 1 and queries * group_size <= LANES and same_for_all_heads_and_queries
 
 
 def _fold_heads(operands: Operands, group_size: int) -> Operands:

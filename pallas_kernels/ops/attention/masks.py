@@ -73,9 +73,12 @@ class TileBounds(NamedTuple):
     key_stop: Int[Array, " B"]
 
 
-def key_intervals(queries: int, keys: int, window: Window, positions: Positions) -> Intervals:
-    """Starts from all the keys, and narrows each query's interval by one argument after another."""
-    query_index = jnp.arange(queries, dtype=jnp.int32)[None]
+def key_intervals(queries: Int[Array, " T"], keys: int, window: Window, positions: Positions) -> Intervals:
+    """Starts from all the keys, and narrows each query's interval by one argument after another.
+
+    `queries` has each one's index in the whole sequence of queries.
+    """
+    query_index = queries[None]
     position = query_index + jnp.reshape(positions.q_offset, (-1, 1))
     start = jnp.zeros_like(query_index)
     stop = jnp.full_like(query_index, keys)

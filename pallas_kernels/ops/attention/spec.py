@@ -19,7 +19,7 @@ from pallas_kernels.ops.attention.implementations import IMPLEMENTATIONS
 from pallas_kernels.ops.attention.masks import Window
 from pallas_kernels.pallas.tiling import nbytes
 
-_SCORES = "#batch #heads #length #all_keys"  # The ring needs a bias or a mask for every key.
+_SCORES = "#batch #heads #length #all_keys"  # A device's queries need these for every key.
 _SIGNATURE = Signature(
     arguments={
         "query": Argument(Kind.OPERAND, "batch length heads size", trained=True),
@@ -30,7 +30,7 @@ _SIGNATURE = Signature(
         "scale": SCALAR,
         "is_causal": FLAG,
         "q_offset": Argument(Kind.INTEGERS, "#batch"),
-        "segment_ids": Argument(Kind.INTEGERS, "#batch #length"),
+        "segment_ids": Argument(Kind.INTEGERS, "#batch all_tokens"),
         "query_seq_lengths": Argument(Kind.INTEGERS, "batch"),
         "key_value_seq_lengths": Argument(Kind.INTEGERS, "batch"),
         "local_window_size": STATIC,
@@ -40,9 +40,9 @@ _SIGNATURE = Signature(
     },
     output_axes="batch length heads",
     mesh_keywords={
-        "batch_axis": MeshKeyword(("batch",), usual="data"),
-        "head_axis": MeshKeyword(("heads", "kv_heads"), usual="model"),
-        "sequence_axis": MeshKeyword(("length", "keys"), usual="sequence"),
+        "batch_axis": MeshKeyword(("batch",), "batch_axis", usual="data"),
+        "head_axis": MeshKeyword(("heads", "kv_heads"), "head_axis", usual="model"),
+        "sequence_axis": MeshKeyword(("length", "keys"), "sequence_axis", usual="sequence"),
     },
 )
 

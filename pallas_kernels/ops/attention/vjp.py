@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, PyTree
 from pallas_kernels.core import autodiff, vma
 from pallas_kernels.numerics import elementary
 from pallas_kernels.ops.attention import xla
-from pallas_kernels.ops.attention.math import LOG2_E, Statistics
+from pallas_kernels.ops.attention.math import LOG2_E, Statistics, TangentSums
 from pallas_kernels.ops.attention.plan import ForwardOutputs, Gradients, Operands, Plan, Results
 
 
@@ -23,12 +23,14 @@ class Passes(NamedTuple):
       forward: also takes the dtype of the output.
       backward: also takes the statistics, the output's cotangent, and the dtype of each gradient, which is None if
         that is not wanted. It may give a gradient in a wider dtype, or one that is not wanted.
+      tangent: it is rarely needed, so every implementation leaves it to XLA.
     """
 
     forward: Callable[[Plan, Operands, DTypeLike], ForwardOutputs]
     backward: Callable[
         [Plan, Operands, Statistics, jax.Array, Gradients[DTypeLike | None]], Gradients[jax.Array | None]
     ]
+    tangent: Callable[[Plan, Operands, jax.Array, jax.Array, Operands], TangentSums] = xla.tangent
 
 
 class _Static(NamedTuple):
@@ -84,8 +86,8 @@ def _backward(
 
 
 def _tangent(static: _Static, operands: Operands, residuals: _Residuals, tangents: PyTree) -> PyTree:
-    """The tangents of the `Results`, from those of the `Operands`. It is rarely needed, so it always runs in XLA."""
-    plan = static.plan
+    """The tangents of the `Results`, from those of the `Operands`."""
+    passes, plan = static
     results = residuals.results
     xla_plan = dataclasses.replace(plan, merged_heads=False)
 
@@ -101,7 +103,7 @@ def _tangent(static: _Static, operands: Operands, residuals: _Residuals, tangent
 
     tangents = autodiff.with_zeros(tangents, operands._replace(mask=None, intervals=None))  # type: ignore[arg-type]
     log2_l = results.log_l * LOG2_E
-    acc, d_log_l = xla.tangent(xla_plan, all_for_xla(operands), residuals.tile_m, log2_l, all_for_xla(tangents))
+    acc, d_log_l = passes.tangent(xla_plan, all_for_xla(operands), residuals.tile_m, log2_l, all_for_xla(tangents))
     if operands.sinks is not None:
         d_log_l += jnp.where(results.m == -jnp.inf, 0, _sink_probability(operands.sinks, results) * tangents.sinks)
 

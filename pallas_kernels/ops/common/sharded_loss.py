@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jaxtyping import PyTree
 
 from pallas_kernels.core import arguments
+from pallas_kernels.core.meshes import axis_names, axis_size
 from pallas_kernels.core.op import AnyOp
 from pallas_kernels.core.partition import Partition
 from pallas_kernels.core.signature import MeshKeyword
@@ -17,9 +19,9 @@ from pallas_kernels.ops.common import reductions, scalars
 def mesh_keywords(rows: str) -> dict[str, MeshKeyword]:
     """For a loss whose signature calls its leading axes `rows`."""
     return {
-        "row_axis": MeshKeyword((rows,), usual="data"),
-        "sequence_axis": MeshKeyword(("sequence",)),
-        "class_axis": MeshKeyword(("classes",), usual="model"),
+        "row_axis": MeshKeyword((rows,), "batch_axis", usual="data"),
+        "sequence_axis": MeshKeyword(("sequence",), "sequence_axis"),
+        "class_axis": MeshKeyword(("classes",), "class_axis", usual="model"),
     }
 
 
@@ -28,7 +30,9 @@ def by_rows(op: AnyOp, partition: Partition, given: Keywords, output_axes: str) 
     for name in scalars.SCHEDULED.keys() & given.keys():
         if not scalars.is_neutral(name, given[name]):  # As an array, a new value needs no new trace.
             given = given | {name: scalars.scheduled(name, given[name])}
-    return partition.map(op, given | {"class_axis": partition.axes["class_axis"]}, output_axes)
+    # Any axes of the user's own `shard_map` have split the classes first.
+    class_axis = axis_names(given.get("class_axis")) + partition.axes("classes")
+    return partition.map(op.on_one_device, given | {"class_axis": class_axis or None}, output_axes)
 
 
 def on_mesh(op: AnyOp, partition: Partition, given: Keywords, choices: Sequence[str] = reductions.REDUCTIONS) -> PyTree:
@@ -38,7 +42,8 @@ def on_mesh(op: AnyOp, partition: Partition, given: Keywords, choices: Sequence[
     output_axes = partition.signature.output_axes + (" classes" if per_class else "")
     losses = by_rows(op, partition, given | {"reduction": "none" if per_class else "rows"}, output_axes)
 
-    arrays = partition.as_arrays(given)
-    where: Any = reductions.counted_rows(arrays)
-    shape = arrays[next(iter(partition.signature.arguments))].shape
+    counting = {name: given.get(name) for name in ("where", "labels") if name in partition.signature.arguments}
+    where: Any = reductions.counted_rows(partition.place(counting))
+    *rows, classes = np.shape(given[next(iter(partition.signature.arguments))])
+    shape = (*rows, classes * axis_size(partition.mesh, given.get("class_axis")))
     return jax.tree.map(lambda x: reductions.reduce_terms(x, where, reduction, shape), losses)

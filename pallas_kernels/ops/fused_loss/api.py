@@ -283,7 +283,7 @@ def topk_distillation_loss(
     scale_of_others = scale if tail == "ignore" else None
     summary = call.summary([Selection(indices, scale_of_others), *_of_labels(call)])
     classes = top_k.classes(tail, summary.selections[0], teacher, scale_of_others, ulps)
-    soft = jsd(*classes, beta=beta, temperature=temperature, implementation="xla")
+    soft = jsd.on_one_device(*classes, beta=beta, temperature=temperature, implementation="xla")
     return _combined(call, summary, soft, scale, scale_by_temperature_squared, hard_weight, return_parts)
 
 

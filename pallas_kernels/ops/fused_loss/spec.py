@@ -43,7 +43,7 @@ def _head_arguments(prefix: str, trained: bool) -> dict[str, Argument]:
     size = f"{prefix}hidden"
     return {
         f"{prefix}hidden": Argument(Kind.OPERAND, f"*tokens {size}", trained),
-        f"{prefix}kernel": Argument(Kind.OPERAND, f"{size} classes", trained, reversed_by=f"{prefix}tied"),
+        f"{prefix}kernel": Argument(Kind.OPERAND, f"{size} classes", trained, f"{prefix}tied", is_weight=True),
         f"{prefix}bias": Argument(Kind.FLOATS, "classes"),
         f"{prefix}tied": FLAG,
         f"{prefix}soft_cap": STATIC,

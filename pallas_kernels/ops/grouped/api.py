@@ -164,7 +164,7 @@ def _checked_weights(name: str, weights: ArrayLike | QuantizedWeights) -> tuple[
     """The weights' values, and their scales if they are quantised."""
     if not isinstance(weights, QuantizedWeights):
         return arguments.floats(name, weights), None
-    values = arguments.array(name, weights.values)
+    values = arguments.as_jax_array(name, weights.values)
     scales = arguments.floats(f"{name}.scales", weights.scales)
     if values.dtype not in (jnp.int8, jnp.float8_e4m3fn):
         raise TypeError(f"{name}.values: expected int8 or float8_e4m3fn, got {values.dtype}")

@@ -98,6 +98,12 @@ def locate(sizes: Int[Array, " experts"], group_offset: Int[Array, ""], m: int, 
     return Groups(jnp.where(valid, offsets, 0), valid)
 
 
+def sizes_in_shard(sizes: Int[Array, " experts"], shard: jax.Array, shards: int, m: int) -> Int[Array, " experts"]:
+    """How many of each expert's rows lie in one of equal shards of `m` rows each. Invalid sizes stay invalid."""
+    whole = locate(sizes, jnp.int32(0), shards * m, len(sizes))
+    return jnp.where(whole.valid, jnp.diff(jnp.clip(whole.offsets - shard * m, 0, m)), -1)
+
+
 def _at_least_32_bits(x: jax.Array) -> jax.Array:
     """Narrower integers cannot hold a number of rows, and wider ones must be checked before they are narrowed."""
     return x.astype(jnp.int32) if x.dtype.itemsize < 4 else x

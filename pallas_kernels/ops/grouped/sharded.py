@@ -4,13 +4,15 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from pallas_kernels.core.backend import Implementation
-from pallas_kernels.core.partition import Axis, Partition, axis_names, axis_size
+from pallas_kernels.core.meshes import AxisNames
+from pallas_kernels.core.partition import Partition
 from pallas_kernels.core.precision import PrecisionPolicy
 from pallas_kernels.core.types import Keywords
-from pallas_kernels.ops.grouped import api
+from pallas_kernels.ops.grouped import api, groups
 from pallas_kernels.ops.grouped.config import GroupedConfig
 from pallas_kernels.ops.grouped.plan import Split
 from pallas_kernels.ops.grouped.quantized import QuantizedWeights
@@ -26,11 +28,11 @@ def _summed(
     product: Callable[[jax.Array | None, PrecisionPolicy], jax.Array],
     policy: PrecisionPolicy,
     bias: jax.Array | None,
-    contraction_axis: Axis,
-    expert_axis: Axis = None,
+    contraction_axis: AxisNames,
+    expert_axis: AxisNames = (),
 ) -> jax.Array:
     """`product(bias, policy)` on one device's shards, summed in float32 over the contraction and the experts."""
-    summed_axes = axis_names(contraction_axis) + axis_names(expert_axis)
+    summed_axes = contraction_axis + expert_axis
     if not summed_axes:
         return product(bias, policy)
     if bias is not None and contraction_axis:  # Only one of the partial sums gets it.
@@ -43,20 +45,30 @@ def _local_grouped_dense(
     x: jax.Array,
     kernel: Weights,
     group_sizes: jax.Array,
-    expert_axis: Axis,
-    contraction_axis: Axis,
-    column_axis: Axis,
+    row_axis: AxisNames,
+    expert_axis: AxisNames,
+    contraction_axis: AxisNames,
+    column_axis: AxisNames,
     bias: jax.Array | None = None,
+    group_offset: jax.Array | None = None,
     policy: PrecisionPolicy | None = None,
     implementation: Implementation | None = "auto",
     config: GroupedConfig | None = None,
 ) -> jax.Array:
-    offset = lax.axis_index(expert_axis) * len(_values(kernel)) if expert_axis else None
+    sizes = group_sizes.ravel()
+    if row_axis and group_sizes.ndim == 1:  # The rows are sorted over all devices.
+        sizes = groups.sizes_in_shard(sizes, lax.axis_index(row_axis), lax.axis_size(row_axis), len(x))
+    offset = group_offset
+    if expert_axis:
+        own_experts = len(_values(kernel))
+        offset = lax.axis_index(expert_axis) * own_experts
+        if group_offset is not None:  # One that is out of range must be so on every device.
+            is_valid = (group_offset >= 0) & (group_offset <= len(sizes) - lax.axis_size(expert_axis) * own_experts)
+            offset = jnp.where(is_valid, offset + group_offset.astype(jnp.int32), -1)
     # Each device's rows form groups of their own, so no block of rows reaches across devices.
     split = Split(None, contraction_axis, column_axis)
 
     def product(bias: jax.Array | None, policy: PrecisionPolicy) -> jax.Array:
-        sizes = group_sizes.ravel()
         return api.grouped_dense_shard(x, kernel, sizes, bias, offset, policy, implementation, config, split)
 
     policy = api.resolved_policy(api.grouped_dense, policy, x, kernel)
@@ -66,15 +78,16 @@ def _local_grouped_dense(
 def _local_matmul(
     a: jax.Array,
     b: Weights,
-    row_axis: Axis,
-    contraction_axis: Axis,
-    column_axis: Axis,
+    row_axis: AxisNames,
+    contraction_axis: AxisNames,
+    column_axis: AxisNames,
     bias: jax.Array | None = None,
     policy: PrecisionPolicy | None = None,
     implementation: Implementation | None = "auto",
     config: GroupedConfig | None = None,
 ) -> jax.Array:
-    split = Split(row_axis, contraction_axis, column_axis)
+    is_one_group = _values(b).ndim == 2
+    split = Split(row_axis if is_one_group else None, contraction_axis, column_axis)
 
     def product(bias: jax.Array | None, policy: PrecisionPolicy) -> jax.Array:
         return api.matmul_shard(a, b, bias, policy, implementation, config, split)
@@ -82,20 +95,23 @@ def _local_matmul(
     return _summed(product, api.resolved_policy(api.matmul, policy, a, b), bias, contraction_axis)
 
 
+def _axes(partition: Partition) -> Keywords:
+    return {
+        "row_axis": partition.batch_axes(),
+        "contraction_axis": partition.axes("K"),
+        "column_axis": partition.axes("N"),
+    }
+
+
 def grouped_dense(partition: Partition, given: Keywords) -> jax.Array:
-    given = partition.as_arrays(given)
-    axes = dict(partition.axes)
-    row_axis = axes.pop("row_axis")
-    experts = len(_values(given["kernel"]))
-    expected = (axis_size(partition.mesh, row_axis), experts) if row_axis else (experts,)
-    if given["group_sizes"].shape != expected:
-        raise ValueError(f"group_sizes: expected shape {expected}, got {given['group_sizes'].shape}")
-    return partition.map(_local_grouped_dense, given | axes)
+    shape = np.shape(given["group_sizes"])
+    if len(shape) != 1 and shape[:1] != (shards := partition.devices("M"),):
+        raise ValueError(f"group_sizes: expected shape [G], or [{shards}, G] for each shard of the rows, got {shape}")
+    experts = np.shape(_values(given["kernel"]))[:1]
+    if given.get("group_offset") is None and shape[-1:] != experts:
+        raise ValueError(f"group_sizes: expected a size for each of the kernel's {experts} groups, got shape {shape}")
+    return partition.map(_local_grouped_dense, given | _axes(partition) | {"expert_axis": partition.axes("groups")})
 
 
 def matmul(partition: Partition, given: Keywords) -> jax.Array:
-    given = partition.as_arrays(given)
-    a, b = given["a"], _values(given["b"])
-    if a.ndim < 2 or b.ndim != 2:
-        raise ValueError(f"a, b: expected shapes [..., M, K] and [K, N], got {a.shape} and {b.shape}")
-    return partition.map(_local_matmul, given | dict(partition.axes))
+    return partition.map(_local_matmul, given | _axes(partition))

@@ -24,30 +24,31 @@ from pallas_kernels.pallas.tiling import nbytes
 _GROUPED_DENSE = Signature(
     arguments={
         "x": Argument(Kind.OPERAND, "M K", trained=True),
-        "kernel": Argument(Kind.OPERAND, "groups #K N", trained=True),
-        "group_sizes": Argument(Kind.INTEGERS, "#M all_groups"),  # On a mesh, one row for each shard of M.
+        "kernel": Argument(Kind.OPERAND, "groups #K N", trained=True, is_weight=True),
+        "group_sizes": Argument(Kind.INTEGERS, "#row_shards all_groups"),  # A wrapper also takes each shard's own.
         "bias": Argument(Kind.FLOATS, "groups N"),
         "group_offset": Argument(Kind.INTEGERS),
     },
     output_axes="M N",
     mesh_keywords={
-        "row_axis": MeshKeyword(("M",)),
-        "expert_axis": MeshKeyword(("groups",), usual="model"),
+        "row_axis": MeshKeyword(("M", "row_shards"), "batch_axis"),
+        "expert_axis": MeshKeyword(("groups",), "expert_axis", usual="model"),
         "contraction_axis": MeshKeyword(("K",), usual="data"),
-        "column_axis": MeshKeyword(("N",)),
+        "column_axis": MeshKeyword(("N",), "tensor_axis"),
     },
 )
 _MATMUL = Signature(
     arguments={
         "a": Argument(Kind.OPERAND, "*M K", trained=True),
-        "b": Argument(Kind.OPERAND, "#K N", trained=True),
-        "bias": Argument(Kind.FLOATS, "N"),
+        "b": Argument(Kind.OPERAND, "*M #K N", trained=True, is_weight=True),
+        "bias": Argument(Kind.FLOATS, "*M N"),
     },
     output_axes="*M N",
     mesh_keywords={
-        "row_axis": MeshKeyword(("M",), usual="data"),
+        "row_axis": MeshKeyword(("M",), "batch_axis", usual="data"),
+        "sequence_axis": MeshKeyword(("sequence",), "sequence_axis"),
         "contraction_axis": MeshKeyword(("K",), usual="model"),
-        "column_axis": MeshKeyword(("N",)),
+        "column_axis": MeshKeyword(("N",), "tensor_axis"),
     },
 )
 _SMALL_TILES = GroupedConfig(
