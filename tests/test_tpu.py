@@ -159,3 +159,11 @@ def test_two_cores_when_most_groups_share_the_first_tile():
     inputs = spec.inputs((100, 8, 8, 6)) | {"group_sizes": np.int32([2, 2, 2, 2, 2, 90])}
     with chips.targeting("v5p"), testing.strict_interpreter():
         check(spec, inputs, config=spec.small_config)
+
+
+@pytest.mark.slow
+@every_kernel
+def test_lowers_with_x64_at_a_real_size(spec):
+    """Only large tiles have unrolled loops."""
+    with jax.enable_x64():
+        lowering.lower(*training_step(spec, spec.abstract_inputs(spec.real_shapes[0])), on="v6e", export=False)

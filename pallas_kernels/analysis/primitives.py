@@ -12,7 +12,7 @@ def names(text: str) -> frozenset[str]:
 
 # These copy values without changing them.
 MOVES = names("""
-    broadcast_in_dim concatenate copy device_put dynamic_slice dynamic_update_slice as_invariant gather name
+    broadcast_in_dim concatenate copy device_put dynamic_slice dynamic_update_slice retyped gather name
     optimization_barrier pad pcast pvary reshape reshard rev roll scatter select_n sharding_constraint slice sort
     split squeeze stack stop_gradient tile top_k transpose unstack
 """)
@@ -26,7 +26,7 @@ COLLECTIVES = COLLECTIVE_SUMS | names("""
 """)
 # These give back their operands, and change at most how they are typed or placed.
 ANNOTATIONS = names("""
-    as_invariant copy device_put name pcast preduced pvary reduced_vary_cast sharding_constraint stop_gradient
+    retyped copy device_put name pcast preduced pvary reduced_vary_cast sharding_constraint stop_gradient
     vary_unreduced_cast vary_unreduced_cast_p with_memory_space_constraint
 """)
 

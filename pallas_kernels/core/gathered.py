@@ -73,9 +73,14 @@ class Gathered:
         return shard
 
 
+def of(x: jax.Array) -> Gathered:
+    """What stands for `x` itself."""
+    return x if isinstance(x, Gathered) else Gathered(x, (), x.shape, x.dtype)
+
+
 def moved(x: jax.Array, function: Callable[..., jax.Array], *arguments: Hashable) -> jax.Array:
     """A `Gathered` that stands for `function(x, *arguments)`, typed as the array that the ops take it for."""
-    so_far = x if isinstance(x, Gathered) else Gathered(x, (), x.shape, x.dtype)
+    so_far = of(x)
     further = dataclasses.replace(so_far, moves=(*so_far.moves, _Move(function, arguments)))
     return cast(jax.Array, dataclasses.replace(further, shape=jax.eval_shape(further.move, so_far.shard).shape))
 
@@ -87,8 +92,8 @@ def all_gather(x: jax.Array, axes: AxisNames, dimension: int) -> jax.Array:
 
 def narrowed(x: jax.Array, policy: PrecisionPolicy | None) -> jax.Array:
     """If the op is going to round a `Gathered` to bfloat16, that is done before it is sent."""
-    is_rounded = is_gathered(x) and isinstance(policy, PrecisionPolicy) and policy.operand_dtype == jnp.bfloat16
-    return x.astype(jnp.bfloat16) if is_rounded else x
+    is_rounded = isinstance(policy, PrecisionPolicy) and policy.operand_dtype == jnp.bfloat16
+    return x.astype(jnp.bfloat16) if is_rounded and isinstance(x, Gathered) and x.moves else x
 
 
 def is_gathered(x: object) -> bool:

@@ -1,12 +1,15 @@
 """Which mesh a call is on, and what the user has declared about its axes."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
+from jax.extend import core
 from jax.sharding import AbstractMesh, Mesh
 from jaxtyping import PyTree
 
@@ -70,20 +73,39 @@ def find(arguments: PyTree, given: AnyMesh | None = None) -> AnyMesh | None:
     if not context.empty:
         return context
     on_arguments = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arguments) if isinstance(x, jax.Array))
-    return next((mesh for mesh in on_arguments if not mesh.empty), None) or _legacy_context.eval_shape().mesh
+    return next((mesh for mesh in on_arguments if not mesh.empty), None) or _legacy_context.eval_shape().value
+
+
+def mapped_axes(mesh: AnyMesh) -> AxisNames:
+    """Those that an enclosing `vmap` has taken, by its `spmd_axis_name`."""
+    return _spmd_axis_names.eval_shape(mesh.abstract_mesh).value if mesh.auto_axes else ()
+
+
+# JAX has no public way to ask these two things, but they show in what it traces. Both are part of `jit`'s cache key,
+# so each probe is traced once for each answer.
 
 
 @jax.tree_util.register_static
-class _Found:
-    def __init__(self, mesh: Mesh | None) -> None:
-        self.mesh = mesh
+@dataclasses.dataclass(frozen=True)
+class _Answer:
+    value: Any
 
 
-@jax.jit  # The mesh of `with mesh:` is part of the cache key, so this is traced once for each.
-def _legacy_context() -> _Found:
-    """JAX shows that mesh in public only by putting it into a sharding constraint."""
+@jax.jit
+def _legacy_context() -> _Answer:
+    """A sharding constraint takes the mesh of `with mesh:`."""
     try:
         probe = jax.make_jaxpr(functools.partial(lax.with_sharding_constraint, shardings=jax.P()))(0.0)
     except RuntimeError:
-        return _Found(None)
-    return _Found(probe.eqns[0].params["sharding"].mesh)
+        return _Answer(None)
+    return _Answer(probe.eqns[0].params["sharding"].mesh)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _spmd_axis_names(mesh: AbstractMesh) -> _Answer:
+    """Without `check_vma`, a replicated argument's gradient is summed over all the axes but those."""
+    copy = jax.shard_map(jnp.negative, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+    probe = jax.make_jaxpr(jax.linear_transpose(copy, 0.0))(0.0)
+    inside = (eqn for body in core.subjaxprs(probe.jaxpr) for eqn in body.eqns)
+    summed = {axis for eqn in inside if eqn.primitive.name == "psum" for axis in eqn.params["axes"]}
+    return _Answer(tuple(axis for axis in mesh.auto_axes if axis not in summed))

@@ -1,18 +1,17 @@
-"""Runs a function of keyword arguments under `shard_map`, split as `splitting.choose` has decided."""
+"""A call's split, as `splitting.choose` has decided it, and the sharding of each argument that follows from that."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 from jaxtyping import PyTree
 
-from pallas_kernels.core import arguments, calls, gathered, meshes, vma
-from pallas_kernels.core.meshes import AnyMesh, AxisNames, axis_names
+from pallas_kernels.core import arguments, calls, mapping, meshes
+from pallas_kernels.core.mapping import explicit_axes, only, to_spec
+from pallas_kernels.core.meshes import AnyMesh, AxisNames
 from pallas_kernels.core.op import standard_promotion
 from pallas_kernels.core.signature import Kind, Signature
 from pallas_kernels.core.types import Keywords
@@ -49,7 +48,7 @@ class Partition:
     def place(self, given: Keywords) -> Keywords:
         """The arguments as arrays whose explicit shardings agree, so that JAX can combine them outside `map`."""
         given = as_arrays(self.signature, given)
-        return given | {name: _placed(self.mesh, given[name], spec) for name, spec in self._specs(given).items()}
+        return given | {name: mapping.placed(self.mesh, given[name], spec) for name, spec in self._specs(given).items()}
 
     @standard_promotion
     def map(
@@ -68,15 +67,14 @@ class Partition:
         specs = self._specs(given)
         out_specs = jax.tree.map(lambda x: self._output_spec(x, given), output_axes or self.signature.output_axes)
         function, arrays = calls.bind(local, given)
-        static = _Static(
+        static = mapping.Static(
             function,
             self.mesh,
             in_specs=tuple((name, specs.get(name, jax.P())) for name in arrays),
             out_specs=out_specs,
-            gathers=tuple((name, axes) for name in specs if any(axes := self._gathers(name, given))),
-            check_vma=_checks_vma(self.mesh),
+            weights=tuple((name, self._gathers(name, given)) for name in specs if self._gathers(name, given)),
         )
-        return _shard_map(static, arrays)
+        return mapping.run(static, arrays)
 
     def _gathers(self, name: str, given: Keywords) -> tuple[AxisNames, ...]:
         """Quantised weights have no gradient, so they are left to `jax.reshard`, like any small array."""
@@ -96,10 +94,10 @@ class Partition:
         is_activation = any(map(self.signature.is_batch, dimensions))
         if is_activation and self.signature.arguments[name].kind in (Kind.OPERAND, Kind.FLOATS):
             _refuse_to_gather(self.mesh, name, x, wanted)
-        return _spec(wanted)
+        return to_spec(wanted)
 
     def _output_spec(self, axes: str, given: Keywords) -> PartitionSpec:
-        return _spec([self.axes(name) for name in self.signature.output_dimensions(axes, given)])
+        return to_spec([self.axes(name) for name in self.signature.output_dimensions(axes, given)])
 
 
 def as_arrays(signature: Signature, given: Keywords) -> Keywords:
@@ -126,71 +124,13 @@ def _is_sequence_of_numbers(x: object) -> bool:
     return isinstance(x, list) or (isinstance(x, tuple) and all(map(np.isscalar, x)))
 
 
-def explicit_axes(x: jax.Array) -> list[AxisNames]:
-    """The mesh axes that an array's type has on each of its dimensions."""
-    spec = jax.typeof(x).sharding.spec
-    entries = spec.update(unreduced=frozenset(), reduced=frozenset())  # With these, it refuses to be indexed.
-    return [*map(axis_names, entries), *[()] * (x.ndim - len(entries))]
-
-
-def _spec(axes: Sequence[AxisNames]) -> PartitionSpec:
-    return jax.P(*(names or None for names in axes))
-
-
-def _only(kept: Sequence[str], axes: Sequence[AxisNames]) -> list[AxisNames]:
-    return [tuple(name for name in names if name in kept) for names in axes]
-
-
 def _refuse_to_gather(mesh: AnyMesh, name: str, x: jax.Array, wanted: Sequence[AxisNames]) -> None:
     """An activation may be split further, which moves nothing."""
     real = [axis for axis in mesh.explicit_axes if mesh.shape[axis] > 1]
-    pairs = zip(_only(real, explicit_axes(x)), _only(real, wanted), strict=True)
+    pairs = zip(only(real, explicit_axes(x)), only(real, wanted), strict=True)
     if any(present != names[: len(present)] for present, names in pairs):
-        spec = _spec(_only(mesh.explicit_axes, wanted))
+        spec = to_spec(only(mesh.explicit_axes, wanted))
         raise ValueError(
-            f"{name}: expected it sharded as {spec}, got {_spec(explicit_axes(x))}. That would move it between "
+            f"{name}: expected it sharded as {spec}, got {to_spec(explicit_axes(x))}. That would move it between "
             f"devices. If you mean to, pass jax.reshard({name}, jax.{spec})."
         )
-
-
-def _placed(mesh: AnyMesh, tree: PyTree, specs: PyTree) -> PyTree:
-    """`shard_map` takes an array only if its type has the explicit axes of its spec."""
-
-    def placed(x: jax.Array, spec: PartitionSpec) -> jax.Array:
-        wanted = _only(mesh.explicit_axes, [*map(axis_names, spec), *[()] * (x.ndim - len(spec))])
-        return x if wanted == explicit_axes(x) else jax.reshard(x, NamedSharding(mesh, _spec(wanted)))
-
-    return jax.tree.map(placed, tree, specs)
-
-
-def _checks_vma(mesh: AnyMesh) -> bool:
-    """Inside a user's `shard_map`, ours must have the same setting. Only under `check_vma=True` does any type vary."""
-    return not mesh.manual_axes or bool(vma.varying_axes(lax.axis_index(mesh.manual_axes[0])))
-
-
-class _Static(NamedTuple):
-    function: calls.BoundFunction
-    mesh: AnyMesh
-    in_specs: tuple[tuple[str, PyTree], ...]
-    out_specs: PyTree
-    gathers: tuple[tuple[str, tuple[AxisNames, ...]], ...]
-    check_vma: bool
-
-
-@functools.partial(jax.jit, static_argnums=0)  # Outside `jit`, `shard_map` runs one operation at a time.
-def _shard_map(static: _Static, arrays: Keywords) -> PyTree:
-    policy = dict(static.function.static).get("policy")
-
-    def on_each_device(shards: Keywords) -> PyTree:
-        for name, axes_of_dimensions in static.gathers:
-            for dimension, axes in enumerate(axes_of_dimensions):
-                if axes:
-                    shards[name] = gathered.moved(shards[name], gathered.all_gather, axes, dimension)
-            shards[name] = gathered.narrowed(shards[name], policy)
-        return static.function(shards)
-
-    in_specs = {name: jax.tree.broadcast(spec, arrays[name]) for name, spec in static.in_specs}
-    mapped = jax.shard_map(
-        on_each_device, mesh=static.mesh, in_specs=(in_specs,), out_specs=static.out_specs, check_vma=static.check_vma
-    )
-    return mapped(_placed(static.mesh, arrays, in_specs))

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import jax
 from jaxtyping import PyTree
 
-from pallas_kernels.core import meshes, partition
+from pallas_kernels.core import mapping, meshes, partition
 from pallas_kernels.core.meshes import AnyMesh, Axis, AxisNames, axis_names, axis_size
 from pallas_kernels.core.partition import Partition
 from pallas_kernels.core.signature import Argument, MeshKeyword, Signature
@@ -45,7 +45,7 @@ def choose(
     arrays = list(_arrays(signature, partition.as_arrays(signature, given), mesh, annotations or {}))
     chooser = _Chooser(signature, arrays, mesh, {k: meshes.checked_names(k, axis) for k, axis in named.items()})
     if meshes.DECLARED.value is None and not any(named.values()):
-        automatic = [axis for axis in mesh.auto_axes if mesh.shape[axis] > 1]
+        automatic = [x for x in mesh.auto_axes if mesh.shape[x] > 1 and x not in meshes.mapped_axes(mesh)]
         if automatic:
             _warn_once(
                 f"pallas_kernels cannot see how arrays are sharded over the automatic mesh axes {tuple(automatic)}, so "
@@ -89,7 +89,7 @@ def _arrays(
 ) -> Iterator[_Array]:
     for name, argument in signature.array_arguments(given).items():
         for x in jax.tree.leaves(given[name]):
-            known = list(partition.explicit_axes(x))
+            known = list(mapping.explicit_axes(x))
             for i, axis in zip(range(x.ndim), annotations.get(name, ()), strict=False):
                 known[i] += tuple(n for n in axis_names(axis) if n in mesh.auto_axes and mesh.shape[n] > 1)
             names = signature.dimensions(name, x.shape, given)
@@ -106,6 +106,7 @@ class _Chooser:
         self._signature = signature
         self._mesh = mesh
         self._named = named
+        self._taken = (*mesh.manual_axes, *meshes.mapped_axes(mesh))
         self._arrays = sorted(arrays, key=lambda x: not x.is_activation)  # An activation's type outranks a weight's.
         self._keywords = dict(signature.mesh_keywords)
         for name in self._dimension_names():
@@ -156,10 +157,10 @@ class _Chooser:
         if not axes:
             return
         self._check_in_mesh(keyword, axes)
-        if manual := [axis for axis in axes if axis in self._mesh.manual_axes]:
+        if taken := [axis for axis in axes if axis in self._taken]:
             raise ValueError(
-                f"{keyword}: expected axes that no shard_map has taken over, got {manual[0]!r}. Leave it out: inside "
-                "your shard_map the arrays are already split over it."
+                f"{keyword}: expected axes that no shard_map or vmap has taken over, got {taken[0]!r}. Leave it out: "
+                "the arrays are already split over it."
             )
         if not any(map(self._sizes, self._splits(keyword))):
             first = self._arrays[0]
@@ -196,7 +197,7 @@ class _Chooser:
         for role in self._roles(keyword):
             declared = meshes.declared_roles().get(role, ())
             self._check_in_mesh(role, declared)
-            free = (x for x in declared if x not in self._mesh.manual_axes and self._mesh.shape[x] > 1)
+            free = (x for x in declared if x not in self._taken and self._mesh.shape[x] > 1)
             for axis in self._without_taken(keyword, tuple(free)):
                 if axis in in_activations or not self._is_open(axis, keyword):
                     continue
@@ -231,7 +232,7 @@ class _Chooser:
         if axis in self._chosen[keyword]:
             return True
         is_named = any(axis in axes and not self._splits_a_weight(other) for other, axes in self._named.items())
-        return self._owner(axis) is None and not is_named
+        return self._owner(axis) is None and not is_named and axis not in self._taken
 
     def _without_taken(self, keyword: str, axes: AxisNames) -> AxisNames:
         """Those that the batch has are noted, since the keyword's weights are then stored split over them."""

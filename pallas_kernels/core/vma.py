@@ -10,7 +10,7 @@ from typing import TypeVar
 import jax
 from jax import lax
 from jax.extend import core
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType
 from jaxtyping import PyTree
 
@@ -47,14 +47,20 @@ def vary_alike(tree: T) -> T:
 
 def as_invariant(tree: T) -> T:
     """The same values, typed as if they did not vary. Pallas's interpreters and index maps trip over the axes."""
-    return jax.tree.map(lambda x: _as_invariant_p.bind(x) if varying_axes(x) else x, tree)
+    return retyped(tree, frozenset())
 
 
-_as_invariant_p = core.Primitive("as_invariant")
-_as_invariant_p.def_impl(lambda x: x)
-_as_invariant_p.def_abstract_eval(lambda x: x.update(manual_axis_type=ManualAxisType()))
-mlir.register_lowering(_as_invariant_p, lambda _, x: [x])
-batching.fancy_primitive_batchers[_as_invariant_p] = lambda _, args, dims: (_as_invariant_p.bind(*args), dims[0])
+def retyped(tree: T, axes: frozenset[Hashable]) -> T:
+    """The same values, typed as varying over exactly `axes`. Unlike `vary_over`, its transpose sums nothing."""
+    return jax.tree.map(lambda x: x if varying_axes(x) == axes else _retyped_p.bind(x, axes=axes), tree)
+
+
+_retyped_p = core.Primitive("retyped")
+_retyped_p.def_impl(lambda x, axes: x)
+_retyped_p.def_abstract_eval(lambda x, axes: x.update(manual_axis_type=ManualAxisType(varying=axes)))
+mlir.register_lowering(_retyped_p, lambda _, x, axes: [x])
+batching.fancy_primitive_batchers[_retyped_p] = lambda _, args, dims, axes: (_retyped_p.bind(*args, axes=axes), dims[0])
+ad.deflinear2(_retyped_p, lambda cotangent, x, axes: [retyped(cotangent, x.aval.manual_axis_type.varying)])
 
 
 def after_hidden_psum(tree: T, axis: Hashable | None) -> T:

@@ -53,6 +53,14 @@ def test_the_figures_are_those_of_the_busiest_device():
     assert pk.estimate(on_each_device(uneven), X).transcendentals == 10 * X.size // 8
 
 
+def test_a_loop_that_is_equally_long_on_devices_that_differ():
+    def uneven(_, x):
+        return lax.cond(lax.axis_index("x") == 5, jnp.exp, jnp.negative, x)
+
+    repeated = on_each_device(lambda x: lax.fori_loop(jnp.int32(0), jnp.int32(3), uneven, x))
+    assert pk.estimate(repeated, X).transcendentals == 3 * X.size // 8
+
+
 def test_explicit_axes_imply_collectives():
     with jax.set_mesh(jax.make_mesh((8,), ("x",), (AxisType.Explicit,))):
         product = functools.partial(jnp.dot, out_sharding=P())
@@ -94,7 +102,7 @@ def test_the_device_with_the_busiest_experts(kind):
 
 @pytest.mark.slow
 def test_ring_attention_on_more_devices_than_there_are():
-    ring = functools.partial(sharding.attention, is_causal=True, batch_axis="data", sequence_axis="ring")
+    ring = functools.partial(sharding.attention, is_causal=True, key_exchange="ring", sequence_order="balanced")
     with jax.sharding.use_abstract_mesh(AbstractMesh((16, 16), ("data", "ring"), (AxisType.Explicit,) * 2)):
         q = array((16, 32768, 4, 128), P("data", "ring"))
         cost = pk.estimate(ring, q, q, q)

@@ -75,6 +75,8 @@ class Graph:
         if all(isinstance(x, Given) for x in self.wanted):
             values = [np.asarray(x.array) for x in self.wanted if isinstance(x, Given)]
             return Distinct([values], np.zeros(len(cases), int))
+        if not self.indices and len(cases) > 1:
+            return Distinct(self.evaluate(cases[:1], stand_ins).values, np.zeros(len(cases), int))
 
         inputs = [*map(_on_the_host, self.arrays), *stand_ins]
         positions: dict[bytes, int] = {}

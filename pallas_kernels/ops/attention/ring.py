@@ -122,14 +122,14 @@ class _Ring:
 
         def one_step(step: jax.Array, carry: tuple[Pair, Staying, Travelling]) -> tuple[Pair, Staying, Travelling]:
             (key, value), staying, travelling = carry
-            share = self.keys.share(behind=step)
+            share = self.keys.share(behind=jnp.int32(step))
             held = share.as_keys(without_sinks._replace(key=key, value=value))
             staying, travelling = body(share, held, staying, travelling)
             keys, travelling = lax.ppermute(((key, value), travelling), self.keys.axes, to_next_device)
             return keys, staying, travelling
 
         carry = vma.vary_over(((operands.key, operands.value), staying, travelling), vma.varying_axes(operands))
-        _, staying, travelling = lax.fori_loop(jnp.int32(0), jnp.int32(devices), one_step, carry)
+        _, staying, travelling = lax.fori_loop(0, devices, one_step, carry)
         return staying, travelling
 
 

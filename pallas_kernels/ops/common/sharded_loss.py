@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 from jaxtyping import PyTree
 
-from pallas_kernels.core import arguments
+from pallas_kernels.core import arguments, calls, vma
 from pallas_kernels.core.meshes import axis_names, axis_size
 from pallas_kernels.core.op import AnyOp
 from pallas_kernels.core.partition import Partition
@@ -31,8 +32,13 @@ def by_rows(op: AnyOp, partition: Partition, given: Keywords, output_axes: str) 
         if not scalars.is_neutral(name, given[name]):  # As an array, a new value needs no new trace.
             given = given | {name: scalars.scheduled(name, given[name])}
     # Any axes of the user's own `shard_map` have split the classes first.
-    class_axis = axis_names(given.get("class_axis")) + partition.axes("classes")
-    return partition.map(op.on_one_device, given | {"class_axis": class_axis or None}, output_axes)
+    users_axes = axis_names(given.get("class_axis"))
+    class_axis = users_axes + partition.axes("classes")
+    results = partition.map(op.on_one_device, given | {"class_axis": class_axis or None}, output_axes)
+    if "classes" in output_axes or vma.varying_axes(results).isdisjoint(users_axes):
+        return results
+    # They are the same on all those devices, but a nested `shard_map` has not kept that in their types.
+    return jax.tree.map(lambda x: (lax.pmean if calls.is_float(x) else lax.pmax)(x, users_axes), results)
 
 
 def on_mesh(op: AnyOp, partition: Partition, given: Keywords, choices: Sequence[str] = reductions.REDUCTIONS) -> PyTree:

@@ -72,6 +72,8 @@ def log_probs_and_entropy(
     selected: Selected, inverse_temperature: jax.Array | None, ulps: Ulps
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """The entropy is left out unless the moment was taken."""
+    if inverse_temperature is not None:  # No sum is negative. This hides a constant, which XLA would round differently.
+        inverse_temperature = jnp.where(selected.others.sum[..., 0] < 0, jnp.nan, inverse_temperature)
     label = Label(selected, inverse_temperature, ulps)
     log_probs = -label.cross_entropy()
     return log_probs if selected.others.moment is None else (log_probs, label.entropy())

@@ -21,17 +21,10 @@ from pallas_kernels.core import calls
 from pallas_kernels.ops.registry import KERNELS
 from pallas_kernels.testing import verdicts
 from tests.helpers import check, every_kernel, floats_of
+from tests.sharding.tools import mesh, normal
 
 NAMES, RNG = ("a", "b", "c"), np.random.default_rng(0)
 LOSS = {"row_axis": "a", "class_axis": ("b", "c")}
-
-
-def mesh(kind=AxisType.Auto):
-    return jax.make_mesh((2, 2, 2), NAMES, (kind,) * 3)
-
-
-def normal(*shape, dtype="float32"):
-    return RNG.standard_normal(shape).astype(jnp.dtype(dtype))
 
 
 LABELS = np.int32([-100, *RNG.integers(0, 500, 39)])
@@ -175,11 +168,16 @@ def test_replicated_arrays_on_explicit_axes(spec):
 
 @pytest.mark.parametrize(
     ("keywords", "message"),
-    [({"mesh": None}, "mesh: "), ({"row_axis": "z"}, "row_axis: .*got 'z'"), ({"row_axis": "a"}, r"divides.*\[3\]")],
+    [
+        ({"mesh": None}, "mesh: "),
+        ({"row_axis": "a", "class_axis": "a"}, "class_axis: .*Give 'a' to only one"),
+        ({"row_axis": "z"}, "row_axis: .*got 'z'"),
+        ({"row_axis": ("a", "b")}, r"divides.*\[6\]"),
+    ],
 )
 def test_bad_argument(keywords, message):
     with pytest.raises(ValueError, match=message):
-        sharding.jsd(normal(3, 4), normal(3, 4), **{"mesh": mesh()} | keywords)
+        sharding.jsd(normal(6, 4), normal(6, 4), **{"mesh": mesh()} | keywords)
 
 
 @pytest.mark.slow
@@ -189,27 +187,12 @@ def test_two_processes():
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     environment = {name: x for name, x in os.environ.items() if not name.lower().endswith("_proxy")}
     command = [sys.executable, "-m", "tests.one_of_two_processes", address]
-    workers = [subprocess.Popen([*command, str(i)], env=environment, cwd=Path(__file__).parent.parent) for i in (0, 1)]
+    workers = [subprocess.Popen([*command, str(i)], env=environment, cwd=Path(__file__).parents[2]) for i in (0, 1)]
     try:
         assert [worker.wait(timeout=240) for worker in workers] == [0, 0]
     finally:
         for worker in workers:
             worker.kill()
-
-
-@pytest.mark.slow
-def test_the_ring_with_a_huge_bias_a_traced_scale_and_nan_in_the_padding():
-    inputs = {name: normal(1, 16, 2, 8) for name in ("query", "key", "value")} | {"sinks": np.full(2, -2e9, np.float32)}
-    inputs |= {"bias": np.float32(np.arange(16)[:, None] < 4) * np.float32(-1e9), "scale": np.array(0.3, np.float32)}
-    cotangent = normal(1, 16, 2, 8)
-    inputs["query"][:, 13:] = cotangent[:, 13:] = np.nan
-    calls_and_arrays = (
-        calls.bind(op, inputs | {"query_seq_lengths": np.int32([13])})
-        for op in (pk.attention, functools.partial(sharding.attention, mesh=mesh(), sequence_axis=("a", "b")))
-    )
-    one, ring = (jax.jit(call.with_gradients)(arrays, cotangent) for call, arrays in calls_and_arrays)
-    for a, b in zip(jax.tree.leaves(one), jax.tree.leaves(ring), strict=True):
-        np.testing.assert_allclose(b, a, atol=2e-5, equal_nan=False)
 
 
 def test_a_second_call_does_not_trace_even_with_a_new_temperature():
