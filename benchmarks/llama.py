@@ -67,7 +67,8 @@ def layer(batch: Arrays, head_size: int, x: jax.Array, weights: Arrays) -> tuple
 
 
 def loss(weights: Arrays, batch: Arrays, head_size: int, policy: pk.PrecisionPolicy) -> jax.Array:
-    x = sharded(RESIDUAL, weights["embedding"].at[batch["tokens"]].get).astype(policy.operand_dtype)
+    table = sharded(P("tensor", None), jnp.array, weights["embedding"])  # Or XLA would gather the tokens instead.
+    x = sharded(RESIDUAL, table.at[batch["tokens"]].get).astype(policy.operand_dtype)
     x, _ = lax.scan(jax.checkpoint(functools.partial(layer, batch, head_size)), x, weights["layers"])
     x = rms_norm(x, weights["norm"])
     return pk.linear_cross_entropy(

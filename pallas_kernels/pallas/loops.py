@@ -5,7 +5,6 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
@@ -27,8 +26,8 @@ def fold(count: int, body: Callable[[jax.Array, T], T], carry: T, unroll: int = 
     """Folds `body(i, carry)` over i up to `count`, `unroll` of them in each turn. Mosaic unrolls only whole loops."""
 
     def one_turn(turn: Index, carry: T) -> T:
-        bounds = np.int32(0), np.int32(unroll)  # Static, and int32 in x64 mode too.
-        return lax.fori_loop(*bounds, lambda i, x: body(turn * unroll + i, x), carry, unroll=True)
+        with jax.enable_x64(False):  # A static loop's index would be int64, which Mosaic cannot convert.
+            return lax.fori_loop(0, unroll, lambda i, x: body(turn * unroll + jnp.int32(i), x), carry, unroll=True)
 
     turns = count // unroll if unroll > 1 else 0
     for start, stop, step in ((0, turns, one_turn), (turns * unroll, count, body)):

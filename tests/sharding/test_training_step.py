@@ -1,6 +1,7 @@
 """A whole training step, written with the plain ops, on each kind of mesh."""
 
 import functools
+import warnings
 from pathlib import Path
 
 import jax
@@ -48,12 +49,13 @@ def test_matches_one_device_and_gathers_no_activation(sizes, kind):
     assert {np.prod(shape) for shape in with_tokens} == ({keys} if sizes["context"] > 1 else set())
 
 
-@pytest.mark.filterwarnings("ignore:pallas_kernels")
 def test_without_the_declaration_activations_would_be_gathered():
     undeclared = functools.partial(llama.loss, head_size=SMALL.head_size, policy=pk.FP32)
     with jax.set_mesh(mesh(AUTO, data=1, fsdp=4, context=1, tensor=2)):
         args = jax.device_put(WEIGHTS, llama.WEIGHTS), jax.device_put(BATCH, llama.TOKENS)
-        assert any(LENGTH in shape for shape in gathered_floats(jax.jit(undeclared).lower(*args).compile()))
+        with warnings.catch_warnings(action="ignore"):
+            compiled = jax.jit(undeclared).lower(*args).compile()
+    assert any(LENGTH in shape for shape in gathered_floats(compiled))
 
 
 @pytest.mark.parametrize("name", MESHES)
