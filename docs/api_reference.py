@@ -28,7 +28,7 @@ def public_names() -> Iterator[tuple[str, str, Any]]:
     """Each module's name, and each name in it with its value: functions first, then classes, then constants."""
     for module_name in MODULES:
         module = importlib.import_module(module_name)
-        values = {name: getattr(module, name) for name in module.__all__}
+        values = {name: getattr(module, name) for name in module.__all__ if f"{module_name}.{name}" not in MODULES}
         for name in sorted(values, key=lambda name: (not callable(values[name]), inspect.isclass(values[name]), name)):
             yield module_name, name, values[name]
 

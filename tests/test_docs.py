@@ -36,7 +36,7 @@ PUBLIC = {f"{module}.{name}": x for module, name, x in api_reference.public_name
 @pytest.mark.parametrize("name", PUBLIC)
 def test_every_public_argument_and_field_is_described(name):
     """A sharded wrapper shares its op's."""
-    sources = [PUBLIC[name], PUBLIC[name.replace(".sharding", "")]]
+    sources = [PUBLIC[name], PUBLIC.get(name.replace(".sharding", ""), PUBLIC[name])]
     described = {x.arg_name.lstrip("*") for source in sources for x in api_reference.docstring(source).params}
     assert PUBLIC[name].__doc__
     assert {x.name for x in api_reference.parameters(PUBLIC[name])} <= described

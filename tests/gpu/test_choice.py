@@ -109,9 +109,9 @@ def test_auto_leaves_out_cudnn_where_xla_might_split_it_or_run_it_on_a_cpu(h100,
     inputs = ATTENTION.abstract_inputs(SHAPE)
     monkeypatch.setattr(jax, "device_count", lambda: 2)
     assert verdicts.gpu_kernel(functools.partial(pk.attention), inputs) is None
-    for kind, kernel in ((jax.sharding.AxisType.Auto, None), (jax.sharding.AxisType.Explicit, "cuDNN")):
-        with jax.set_mesh(jax.make_mesh((2,), ("data",), (kind,))):
-            assert verdicts.gpu_kernel(pk.attention, inputs) == kernel
+    for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
+        with jax.set_mesh(jax.make_mesh((2,), ("data",), (kind,))), pk.sharding.axes(batch_axis="data"):
+            assert verdicts.gpu_kernel(pk.attention, inputs) == "cuDNN"  # On each card's own examples.
 
 
 @recent

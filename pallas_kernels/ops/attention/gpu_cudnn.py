@@ -135,10 +135,7 @@ def _are_whole_on_a_card(*arrays: jax.Array) -> bool:
     """False unless that is certain, because XLA refuses to split cuDNN in most ways."""
     if not any(isinstance(x, jax.core.Tracer) for x in arrays):
         return all([device.platform for device in x.devices()] == ["gpu"] for x in arrays)
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.empty:
-        return jax.device_count() == 1
-    return all(mesh.shape[axis] == 1 for axis in mesh.auto_axes)
+    return jax.device_count() == 1 or not jax.sharding.get_abstract_mesh().empty  # On a mesh, this is in `shard_map`.
 
 
 def attend(call: Call, backend: Backend) -> Results:
