@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import pallas as pl
 from jax.typing import ArrayLike
 
 from pallas_kernels.core import arguments
@@ -15,7 +16,7 @@ from pallas_kernels.core.backend import Implementation
 from pallas_kernels.core.op import AnyOp, declares, resolve_policy
 from pallas_kernels.core.precision import BF16, PRESETS, PrecisionPolicy
 from pallas_kernels.core.types import ShapeAndDtype
-from pallas_kernels.ops.grouped import groups, vjp
+from pallas_kernels.ops.grouped import groups, quantized, vjp
 from pallas_kernels.ops.grouped.config import GroupedConfig
 from pallas_kernels.ops.grouped.implementations import default_config, kernels_for
 from pallas_kernels.ops.grouped.plan import Operands, Plan, Split
@@ -46,7 +47,8 @@ def grouped_dense(
       bias: `[G, N]`, added in float32.
       group_offset: if given, `group_sizes` lists every expert, while `kernel` and `bias` hold only the G that start at
         this one. Other experts' rows give 0. It may be traced.
-      policy: None narrows nothing. Otherwise any preset, the quantised ones included.
+      policy: None narrows nothing. Otherwise any preset, the quantised ones included. With quantised weights,
+        `pk.BF16` leaves the activations in bfloat16.
       implementation: "auto", "tpu", "gpu", "interpret" or "xla".
       config: tile sizes; None picks them.
 
@@ -70,7 +72,7 @@ def grouped_dense_shard(
 ) -> jax.Array:
     """`grouped_dense` on one device's part of a product that is `split`. The caller sums over devices."""
     x = arguments.floats("x", x)
-    weights, scales = _checked_weights("kernel", kernel)
+    weights, scales = checked_weights("kernel", kernel)
     if x.ndim != 2:
         raise ValueError(f"x: expected shape [M, K], got {x.shape}")
     m, k = x.shape
@@ -81,7 +83,7 @@ def grouped_dense_shard(
         bias = arguments.shaped("bias", arguments.floats("bias", bias), (num_groups, n))
     sizes, offset = groups.checked_sizes_and_offset(group_sizes, group_offset, m, num_groups)
 
-    operands = Operands(x, weights, bias, scales)
+    operands = _operands(x, weights, bias, scales)
     plan = _plan(grouped_dense, operands, policy, implementation, config, split)
     return _apply(plan, operands, sizes, offset)
 
@@ -104,7 +106,8 @@ def matmul(
       a: `[..., M, K]`.
       b: `[K, N]`, or `[..., K, N]` with the leading axes of `a`; or the result of `pk.quantize`.
       bias: `[N]`, or `[..., N]` with the leading axes of `b`. It is added in float32.
-      policy: None narrows nothing. Otherwise any preset, the quantised ones included.
+      policy: None narrows nothing. Otherwise any preset, the quantised ones included. With quantised weights,
+        `pk.BF16` leaves the activations in bfloat16.
       implementation: "auto", "tpu", "gpu", "interpret" or "xla".
       config: tile sizes; None picks them.
 
@@ -126,7 +129,7 @@ def matmul_shard(
 ) -> jax.Array:
     """`matmul` on one device's part of a product that is `split`. The caller sums over devices."""
     a = arguments.floats("a", a)
-    weights, scales = _checked_weights("b", b)
+    weights, scales = checked_weights("b", b)
     if not a.ndim:
         raise ValueError("a: expected shape [..., M, K], got a scalar")
     a_batch = a.shape[:-2]
@@ -137,7 +140,7 @@ def matmul_shard(
     if bias is not None:
         bias = arguments.shaped("bias", arguments.floats("bias", bias), (n,), (*b_batch, n))
 
-    operands = Operands(a, weights, bias, scales)
+    operands = _operands(a, weights, bias, scales)
     plan = _plan(matmul, operands, policy, implementation, config, split)
     flat = _flat_sizes(operands)
     equal_sizes = np.full(flat.num_groups, flat.m // max(flat.num_groups, 1), np.int32)
@@ -147,20 +150,31 @@ def matmul_shard(
 def resolved_policy(
     op: AnyOp, policy: PrecisionPolicy | None, x: ShapeAndDtype, weights: ShapeAndDtype | QuantizedWeights
 ) -> PrecisionPolicy:
-    """The policy of a call to `op`. Weights that are already quantised bring their own, and allow no other."""
+    """The policy of a call to `op`. Weights that are already quantised bring their own, unless they are so by block.
+
+    Under a policy that is not 8-bit, x is not quantised.
+    """
     if not isinstance(weights, QuantizedWeights):
         return resolve_policy(op, policy, x.dtype, weights.dtype)
+    if policy is None and weights.has_block_scales:
+        return resolve_policy(op, None, x.dtype)
     if policy is None:
         policy = weights.policy.with_output(x.dtype)
     policy = resolve_policy(op, policy)
-    if policy.scaling != "channel" or policy.operand_dtype != weights.values.dtype:
-        raise ValueError(
-            f"policy: expected None or the one that made these {weights.values.dtype} weights, got {policy}"
-        )
+    is_own = policy.scaling == "channel" and policy.operand_dtype == weights.values.dtype
+    if policy.scaling and (weights.has_block_scales or not is_own):
+        own = "" if weights.has_block_scales else f", or the one that made these {weights.values.dtype} weights"
+        raise ValueError(f"policy: expected None, one that is not 8-bit such as pk.BF16{own}; got {policy}")
     return policy
 
 
-def _checked_weights(name: str, weights: ArrayLike | QuantizedWeights) -> tuple[jax.Array, jax.Array | None]:
+def _operands(x: jax.Array, weights: jax.Array, bias: jax.Array | None, scales: jax.Array | None) -> Operands[jax.Array]:
+    if scales is not None and quantized.is_by_block(weights, scales):
+        return Operands(x, weights, bias, block_scales=scales)
+    return Operands(x, weights, bias, scales)
+
+
+def checked_weights(name: str, weights: ArrayLike | QuantizedWeights) -> tuple[jax.Array, jax.Array | None]:
     """The weights' values, and their scales if they are quantised."""
     if not isinstance(weights, QuantizedWeights):
         return arguments.floats(name, weights), None
@@ -169,7 +183,8 @@ def _checked_weights(name: str, weights: ArrayLike | QuantizedWeights) -> tuple[
     if values.dtype not in (jnp.int8, jnp.float8_e4m3fn):
         raise TypeError(f"{name}.values: expected int8 or float8_e4m3fn, got {values.dtype}")
     one_per_channel = (*values.shape[:-2], 1, *values.shape[-1:])
-    return values, arguments.shaped(f"{name}.scales", scales, one_per_channel)
+    one_per_block = (*values.shape[:-2], *(pl.cdiv(size, quantized.SCALE_BLOCK) for size in values.shape[-2:]))
+    return values, arguments.shaped(f"{name}.scales", scales, one_per_channel, one_per_block)
 
 
 class _FlatSizes(NamedTuple):
@@ -196,11 +211,14 @@ def _plan(
 ) -> Plan:
     """Resolves the user's policy, implementation and config."""
     m, k, n, num_groups = _flat_sizes(operands)
-    weights = operands.weights if operands.scales is None else QuantizedWeights(operands.weights, operands.scales)
+    scales = operands.block_scales if operands.scales is None else operands.scales
+    weights = operands.weights if scales is None else QuantizedWeights(operands.weights, scales)
     policy = resolved_policy(op, policy, operands.x, weights)
     has_8bit_weights = policy.scaling == "channel"
 
     gpu_obstacle = f"has no kernel for {policy}" if has_8bit_weights else None
+    if scales is not None and not has_8bit_weights:
+        gpu_obstacle = "has no kernel for QuantizedWeights"
     backend = backends.resolve(implementation, backends.mosaic_offer(op.__name__, gpu_obstacle))
     kernels = kernels_for(backend)
     if kernels.max_groups is not None and num_groups > kernels.max_groups:
@@ -252,4 +270,5 @@ def _flattened(plan: Plan, operands: Operands[jax.Array]) -> Operands[jax.Array]
         weights=loadable(weights),
         bias=one_row_per_group(operands.bias),
         scales=one_row_per_group(operands.scales),
+        block_scales=jax.tree.map(lambda x: x.astype(jnp.float32).reshape(num_groups, *x.shape[-2:]), operands.block_scales),
     )

@@ -8,11 +8,11 @@ from pallas_kernels.core.chips import Chip
 from pallas_kernels.core.precision import PrecisionPolicy
 from pallas_kernels.core.types import ShapeAndDtype
 from pallas_kernels.numerics import mxu
-from pallas_kernels.pallas import tiling
+from pallas_kernels.pallas import chain_memory, tiling
+from pallas_kernels.pallas.copies import ROW_ALIGNMENT
 from pallas_kernels.pallas.tiling import LANES, MIB
 
-ROW_ALIGNMENT = 16  # The rows in a register of bfloat16.
-DKERNEL_SLICE_ROWS = (256, 128)  # Rows summed by one dot: enough to fill any matrix unit, and fewer for the remainder.
+DKERNEL_LIVE_BYTES = 16 * MIB  # One product of `tpu_sums.py`, and its masked operands.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +20,8 @@ class GroupedConfig:
     """The tile sizes of `grouped_dense` and `matmul`, named for the axes of x `[M, K]` and the kernel `[K, N]`.
 
     Sizes along M are multiples of 16, and the others of 128. A size beyond the array's means all of it. Only `k`
-    decides the order of the output's sums.
+    decides the order of the output's sums. If K and N are multiples of 128 and the tile of a product's contraction
+    divides it, a faster kernel runs, for which the other sizes are upper limits.
 
     On a GPU only the width of each product's tiles can be chosen, `n`, `dx_k` and `dkernel_n`: at most 256, or 128
     under FP32 and BF16X3. "xla" uses none of the sizes.
@@ -74,6 +75,7 @@ _MAX_WEIGHT_TILE_BYTES = 16 * MIB
 # tk leaves room for tiles of this many rows and columns. x is read once for each n tile, so those must stay few.
 _RESERVED_TM = 512
 _RESERVED_TN = 1024
+_MAX_STREAMED_TK = 4096
 _MAX_DKERNEL_TK = 2048  # Keeps dkernel's tile near square, which reads x and d_out the fewest times.
 
 
@@ -115,7 +117,8 @@ def tpu_default(m: int, x: ShapeAndDtype, kernel: ShapeAndDtype, policy: Precisi
     while tm > _MIN_TM_UNDER_PRESSURE and not both_fit(tm):
         tm //= 2
 
-    dkernel_k, dkernel_n = _choose_dkernel_tk_and_tn(tm, k, n, x_bytes, out_bytes, policy, chip)
+    dkernel_m = min(tm, _MAX_TM // 2)
+    dkernel_k, dkernel_n = _choose_dkernel_tk_and_tn(dkernel_m, k, n, x_bytes, out_bytes, policy, chip)
 
     # Two cores share out the tiles of rows, or the groups. If there is only one, they need two tiles of columns.
     if chip.info.num_cores == 2 and m <= tm:
@@ -131,7 +134,7 @@ def tpu_default(m: int, x: ShapeAndDtype, kernel: ShapeAndDtype, policy: Precisi
         compute_m=_compute_m(chip),
         dx_k=dx_k,
         dx_n=dx_n,
-        dkernel_m=tm,
+        dkernel_m=dkernel_m,
         dkernel_k=dkernel_k,
         dkernel_n=dkernel_n,
     )
@@ -175,6 +178,8 @@ class _MatmulFootprint:
         if self.k > max_tk:  # The weights will be read again anyway, so the room is better spent on columns.
             max_tk //= 2
         tk = tiling.even_tile(self.k, max_tk)
+        if self.k % LANES == 0 and self.n % LANES == 0:  # A tile that divides k lets the streaming kernel run.
+            tk = chain_memory.contraction_tile(self.k, min(max_tk, _MAX_STREAMED_TK)) or tk
 
         max_tn = min(max_weights // tk, _MAX_TN)
         while max_tn > LANES and self.vmem_bytes(_MIN_TM_UNDER_PRESSURE, tk, tiling.even_tile(self.n, max_tn)) > budget:
@@ -195,24 +200,30 @@ def _forward_scratch_bytes(kernel: ShapeAndDtype, policy: PrecisionPolicy, chip:
 def _choose_dkernel_tk_and_tn(
     tm: int, k: int, n: int, x_bytes: int, d_out_bytes: int, policy: PrecisionPolicy, chip: Chip
 ) -> tuple[int, int]:
-    """The largest tile of dkernel for which the kernel of `tpu_backward.py` fits."""
-    tk = tiling.even_tile(k, _MAX_DKERNEL_TK)
+    """The largest block of dkernel that fits with two buffers of everything, which divides it if that costs little."""
+
+    def tile(size: int, most: int) -> int:
+        divisor = chain_memory.contraction_tile(size, most)
+        return divisor if divisor and 2 * divisor >= min(size, most) else tiling.even_tile(size, most)
+
+    tk = tile(k, _MAX_DKERNEL_TK)
 
     def vmem_bytes(tn: int) -> int:
-        x_blocks = _BUFFERS * tm * tk * x_bytes
-        d_out_blocks = _BUFFERS * tm * tn * d_out_bytes
-        dkernel_blocks = _BUFFERS * tk * tn * _F32_BYTES  # The gradient may be float32.
-        accumulator = tk * tn * _F32_BYTES
-        products = (3 if policy.dot == "bf16x3" else 1) * tk * tn * _F32_BYTES
-        # Its rows are masked in float32, and then cast, or split into as many as three terms.
-        one_slice = (_F32_BYTES + 3 * _BF16_BYTES) * max(DKERNEL_SLICE_ROWS) * (tk + tn)
-        return x_blocks + d_out_blocks + dkernel_blocks + accumulator + products + one_slice
+        row_blocks = _BUFFERS * tm * (tk * x_bytes + tn * d_out_bytes)
+        sums = _BUFFERS * tk * tn * _F32_BYTES  # In float32; or in bfloat16, beside an accumulator.
+        return row_blocks + sums + DKERNEL_LIVE_BYTES * (1 if policy.dot == "bf16" else 2)
 
-    # Start with the accumulator at a sixth of the budget. With two buffers and a product, that is two thirds.
-    max_tn = min(chip.vmem_budget // 6 // _F32_BYTES // tk, _MAX_TN)
-    while vmem_bytes(tiling.even_tile(n, max_tn)) > chip.vmem_budget:
+    max_tn = _MAX_TN
+    while max_tn > LANES and vmem_bytes(tile(n, max_tn)) > chip.vmem_budget:
         max_tn -= LANES
-    return tk, tiling.even_tile(n, max_tn)
+    return tk, tile(n, max_tn)
+
+
+def dkernel_slice_rows(tm: int, policy: PrecisionPolicy, chip: Chip) -> tuple[int, ...]:
+    """The rows that one product of dkernel sums. A shorter one would take as long as the matrix unit's width does."""
+    width = chip.info.mxu_column_size
+    heights = (2 * width, width) if policy.dot == "bf16" else (width,)
+    return tuple(rows for rows in heights if rows <= tm) or (tm,)
 
 
 def _compute_m(chip: Chip) -> int:

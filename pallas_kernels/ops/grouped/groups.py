@@ -26,6 +26,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels.core import arguments
 from pallas_kernels.core.types import HostOrDeviceArray, Index
+from pallas_kernels.pallas.copies import align_down
 
 NO_GROUP = -1
 
@@ -107,11 +108,6 @@ def sizes_in_shard(sizes: Int[Array, " experts"], shard: jax.Array, shards: int,
 def _at_least_32_bits(x: jax.Array) -> jax.Array:
     """Narrower integers cannot hold a number of rows, and wider ones must be checked before they are narrowed."""
     return x.astype(jnp.int32) if x.dtype.itemsize < 4 else x
-
-
-def align_down(row: jax.Array, alignment: int) -> jax.Array:
-    """`row` rounded down to a multiple of `alignment`, which is a power of two."""
-    return row & -alignment
 
 
 class TileSchedule(NamedTuple):

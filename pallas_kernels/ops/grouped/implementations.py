@@ -12,7 +12,7 @@ from pallas_kernels.core.backend import Backend, Implementation, Lazy
 from pallas_kernels.core.chips import Chip
 from pallas_kernels.core.precision import PrecisionPolicy
 from pallas_kernels.core.types import ShapeAndDtype
-from pallas_kernels.ops.grouped import config, tpu_backward, tpu_forward, xla
+from pallas_kernels.ops.grouped import config, tpu_streamed, tpu_streamed_backward, xla
 from pallas_kernels.ops.grouped.config import GroupedConfig
 from pallas_kernels.ops.grouped.groups import Groups
 from pallas_kernels.ops.grouped.plan import Operands, ParameterGradients, Plan
@@ -96,8 +96,8 @@ def _unchanged(x: jax.Array) -> jax.Array:
 
 
 _TPU = Kernels(
-    grouped_matmul=tpu_forward.grouped_matmul,
-    parameter_gradients=tpu_backward.parameter_gradients,
+    grouped_matmul=tpu_streamed.grouped_matmul,
+    parameter_gradients=tpu_streamed_backward.parameter_gradients,
     default_config=config.tpu_default,
     max_groups=2**15,  # The schedule must fit in SMEM.
     loadable=tiling.loadable,

@@ -19,8 +19,10 @@ def tile_product(
 ) -> Float[Array, "m n"]:
     """x · weights in float32, or x · weightsᵀ if `transposed`. The scales of 8-bit weights are left to `epilogue`."""
     is_8bit = weights.dtype.itemsize == 1
-    if is_8bit:  # Never transposed: dx multiplies float weights.
+    if is_8bit and plan.policy.scaling:  # Never transposed: dx multiplies float weights.
         return _quantized_product(plan, x, weights, x_absmax)
+    if is_8bit:  # bfloat16 holds every 8-bit value.
+        weights = weights.astype(jnp.float32).astype(jnp.bfloat16)
     return mxu.dot(x, weights, plan.policy, mxu.NT if transposed else mxu.NN)
 
 

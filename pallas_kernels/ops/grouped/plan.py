@@ -56,9 +56,10 @@ class Operands(NamedTuple, Generic[T]):
       x: [m, k].
       weights: [G, k, n], or [G, n, k] if the product is transposed.
       bias: float32 [G, 1, n].
-      scales: float32 [G, 1, n], given if and only if the weights are 8-bit. x is then quantised too, row by row.
+      scales: float32 [G, 1, n], for 8-bit weights. Under an 8-bit policy x is quantised too, row by row.
       x_absmax: float32 [m, 1], the largest magnitude in each row of x, from which that row's scale is made. It is
         needed only if a tile or a device does not hold whole rows.
+      block_scales: float32 [G, k/128, n/128], for 8-bit weights that have these in place of `scales`.
     """
 
     x: T
@@ -66,6 +67,7 @@ class Operands(NamedTuple, Generic[T]):
     bias: T | None = None
     scales: T | None = None
     x_absmax: T | None = None
+    block_scales: T | None = None
 
 
 class ParameterGradients(NamedTuple):

@@ -1,6 +1,7 @@
 """The 8-bit formats: int8 and e4m3 with a scale per channel, and MXFP8 with a scale per block."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,10 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.core import arguments
 from pallas_kernels.core.op import standard_promotion
 from pallas_kernels.core.precision import FP8, INT8, PrecisionPolicy
-from pallas_kernels.core.types import MeshAxis
+from pallas_kernels.core.types import MeshAxis, Shape, ShapeAndDtype
 from pallas_kernels.numerics import elementary
 from pallas_kernels.pallas import tiling
+from pallas_kernels.pallas.chain import SCALE_BLOCK
 
 MX_BLOCK = 32  # The elements that share a scale, in the OCP's MX specification.
 
@@ -38,7 +40,8 @@ class QuantizedWeights:
 
     Attributes:
       values: `[..., K, N]`, in int8 or float8_e4m3fn.
-      scales: `[..., 1, N]`, in float32: one for each output channel.
+      scales: float32. Either `[..., 1, N]`, one for each output channel; or `[..., ⌈K/128⌉, ⌈N/128⌉]`, one for each block
+        of 128 × 128, as FP8 checkpoints are published.
     """
 
     values: jax.Array
@@ -56,27 +59,59 @@ class QuantizedWeights:
         Returns:
           `values * scales`, as float32 `[..., K, N]`.
         """
-        return self.values.astype(jnp.float32) * self.scales
+        return dequantized(self.values, self.scales)
+
+    @property
+    def has_block_scales(self) -> bool:
+        """False if each output channel has a scale."""
+        return is_by_block(self.values, self.scales)
+
+
+def is_by_block(values: ShapeAndDtype, scales: ShapeAndDtype) -> bool:
+    return scales.shape[-2:] != (1, values.shape[-1])
+
+
+def dequantized(values: jax.Array, scales: jax.Array) -> jax.Array:
+    """In float32, from either kind of scales."""
+    if is_by_block(values, scales):
+        scales = _for_each_weight(scales, values.shape)
+    return values.astype(jnp.float32) * scales
+
+
+def _for_each_weight(block_scales: jax.Array, shape: Shape) -> jax.Array:
+    return block_scales.repeat(SCALE_BLOCK, -2).repeat(SCALE_BLOCK, -1)[..., : shape[-2], : shape[-1]]
 
 
 @standard_promotion
-def quantize(kernel: ArrayLike, policy: PrecisionPolicy) -> QuantizedWeights:
-    """Quantises weights once, for inference with `grouped_dense` or `matmul`.
+def quantize(kernel: ArrayLike, policy: PrecisionPolicy, *, by_block: bool = False) -> QuantizedWeights:
+    """Quantises weights once, for inference with `grouped_dense`, `matmul` or `moe`.
 
     Args:
       kernel: float weights, `[..., K, N]`.
       policy: `pk.INT8` or `pk.FP8`.
+      by_block: whether each block of 128 × 128 has a scale, instead of each output channel.
 
     Returns:
-      The weights in 8 bits, with a scale for each output channel that maps its largest magnitude to the format's.
+      The weights in 8 bits. Each scale maps the largest magnitude among its weights to the format's.
     """
     kernel = arguments.floats("kernel", kernel)
     if getattr(policy, "scaling", None) != "channel":
         raise ValueError(f"policy: expected pk.INT8 or pk.FP8, got {policy!r}")
     if kernel.ndim < 2 or not kernel.shape[-2]:
         raise ValueError(f"kernel: expected shape [..., K, N] with K at least 1, got {kernel.shape}")
+    if arguments.flag("by_block", by_block):
+        return _quantize_blocks(kernel, policy.operand_dtype)
     values, scales = _jitted_quantize_along(kernel, -2, policy.operand_dtype)
     return QuantizedWeights(values, scales)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _quantize_blocks(kernel: jax.Array, dtype: DTypeLike) -> QuantizedWeights:
+    *leading, k, n = kernel.shape
+    whole_blocks = tiling.padded(kernel, tiling.round_up(k, SCALE_BLOCK), tiling.round_up(n, SCALE_BLOCK))
+    blocks = whole_blocks.reshape(*leading, pl.cdiv(k, SCALE_BLOCK), SCALE_BLOCK, pl.cdiv(n, SCALE_BLOCK), SCALE_BLOCK)
+    values, scales = quantize_along(blocks, -1, dtype, absmax(absmax(blocks, -1), -3))
+    return QuantizedWeights(values.reshape(whole_blocks.shape)[..., :k, :n], scales[..., 0, :, 0])
 
 
 def absmax(x: jax.Array, axis: int) -> jax.Array:

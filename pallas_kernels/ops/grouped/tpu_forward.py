@@ -1,5 +1,7 @@
 """The TPU kernel for rows times their group's weights: the output, and with the weights transposed, dx.
 
+It runs on Pallas's own pipeline, which takes any sizes. Where it can, `tpu_streamed.py` takes over.
+
 The grid is (cores, tiles_n, steps, tiles_k), and the last axis runs fastest. A tile is `tm` rows of x, `tk` of the
 contraction and `tn` columns; `tiles_k` and `tiles_n` count them.
 
@@ -12,7 +14,8 @@ VMEM. There are two buffers each of x [tm, tk], the weights [tk, tn] and the out
 when its index changes, so if tk is all of k, a group's weights are fetched once however many tiles it spans.
 
 Slices. Tiles are tall so that copies are large, but only the slices of `compute_m` rows that hold the entry's rows are
-multiplied. A tile that several groups share therefore costs little more than one that they do not.
+multiplied. A tile that several groups share therefore costs little more than one that they do not. Each slice goes
+through the columns in chunks, which keeps the code small.
 
 Partial sums. If tiles_k > 1, each slice's float32 sum waits in `partial_ref` from one k tile to the next. The last
 k tile adds its part, applies the scales and the bias, and stores. Every slice has the same shape, so a row's bits never
@@ -40,17 +43,26 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from pallas_kernels.core.chips import Chip
 from pallas_kernels.core.types import Index, Ref
 from pallas_kernels.ops.grouped import quantized
-from pallas_kernels.ops.grouped.config import ROW_ALIGNMENT
-from pallas_kernels.ops.grouped.groups import NO_GROUP, Groups, TileSchedule, align_down, schedule_every_row
+from pallas_kernels.ops.grouped.groups import NO_GROUP, Groups, TileSchedule, schedule_every_row
 from pallas_kernels.ops.grouped.math import epilogue, row_mask, tile_product
 from pallas_kernels.ops.grouped.plan import Operands, Plan, product_sizes
-from pallas_kernels.pallas import tiling
+from pallas_kernels.pallas import chain_memory, tiling
+from pallas_kernels.pallas.copies import ROW_ALIGNMENT, align_down
 from pallas_kernels.pallas.launch import launch
-from pallas_kernels.pallas.loops import loop
+from pallas_kernels.pallas.loops import loop, tile_slice
+from pallas_kernels.pallas.tiling import LANES
 
 BlockIndex = tuple[Index, ...]
+Columns = pl.Slice | slice
+
+
+def _chunk_width(tk: int, tn: int, chip: Chip) -> int:
+    """The columns of one product. What is left over after the whole chunks has code of its own."""
+    most = max(chain_memory.MOST_WEIGHTS * 3 // 2 // tk, LANES)
+    return tn if tn <= most else tiling.even_tile(tn, most, min(chip.info.mxu_column_size, most // LANES * LANES))
 
 
 def _kernel(
@@ -74,45 +86,51 @@ def _kernel(
     row_start = schedule.row_start[entry]  # Both count from the tile's first row.
     row_end = schedule.row_end[entry]
 
-    def for_each_slice(body: Callable[[jax.Array, jax.Array], None]) -> None:
-        """Calls `body(i, first_row)` for each of the slices that together cover the entry's rows."""
+    tn = out_ref.shape[1]
+    chunk = _chunk_width(tk, tn, plan.backend.chip)
+
+    def for_each_slice(body: Callable[[jax.Array, jax.Array, Columns], None]) -> None:
+        """Calls `body(i, first_row, columns)` for each chunk of the slices that together cover the entry's rows."""
         aligned_start = align_down(row_start, ROW_ALIGNMENT)
 
         def run(i: jax.Array) -> None:
             # A slice that would overhang the tile moves up, and repeats some rows of the one before.
-            first_row = jnp.minimum(aligned_start + i * compute_m, tm - compute_m)
-            body(i, pl.multiple_of(first_row, ROW_ALIGNMENT))
+            first_row = pl.multiple_of(jnp.minimum(aligned_start + i * compute_m, tm - compute_m), ROW_ALIGNMENT)
+            loop(tn // chunk, lambda j: body(i, first_row, slice(None) if chunk == tn else tile_slice(j, chunk)))
+            if tn % chunk:
+                body(i, first_row, slice(tn - tn % chunk, tn))
 
         num_slices = pl.cdiv(row_end - aligned_start, jnp.int32(compute_m))
         loop(num_slices, run)
 
-    def multiply(first_row: jax.Array, k_size: int) -> Float[Array, "compute_m tn"]:
+    def multiply(first_row: jax.Array, columns: Columns, k_size: int) -> Float[Array, "compute_m chunk"]:
         rows = pl.ds(first_row, compute_m)
-        weights = refs.weights[:, :k_size] if transposed else refs.weights[:k_size, :]
+        weights = refs.weights[columns, :k_size] if transposed else refs.weights[:k_size, columns]
         x_absmax = None if refs.x_absmax is None else refs.x_absmax[rows]
         return tile_product(plan, refs.x[rows, :k_size], weights, x_absmax, transposed)
 
-    def store_own_rows(first_row: jax.Array, value: jax.Array) -> None:
+    def store_own_rows(first_row: jax.Array, columns: Columns, value: jax.Array) -> None:
         """The slice's other rows belong to other entries, and keep what they hold, which may still be garbage."""
         rows = pl.ds(first_row, compute_m)
-        previous = out_ref[rows, :].astype(jnp.float32)
+        previous = out_ref[rows, columns].astype(jnp.float32)
         is_own = row_mask(previous.shape, first_row, row_start, row_end)
-        out_ref[rows, :] = jnp.where(is_own, value, previous).astype(out_ref.dtype)
+        out_ref[rows, columns] = jnp.where(is_own, value, previous).astype(out_ref.dtype)
 
-    def accumulate_slice(i: jax.Array, first_row: jax.Array) -> None:
+    def accumulate_slice(i: jax.Array, first_row: jax.Array, columns: Columns) -> None:
         # The sums are kept by slice and not by row, or a row that two slices share would be added twice.
-        partial_ref[i] = multiply(first_row, tk) + jnp.where(k_i == 0, 0, partial_ref[i])
+        earlier = jnp.where(k_i == 0, 0, partial_ref[i, :, columns])
+        partial_ref[i, :, columns] = multiply(first_row, columns, tk) + earlier
 
-    def finish_slice(i: jax.Array, first_row: jax.Array) -> None:
-        total = multiply(first_row, last_tk)
+    def finish_slice(i: jax.Array, first_row: jax.Array, columns: Columns) -> None:
+        total = multiply(first_row, columns, last_tk)
         if tiles_k > 1:
-            total += partial_ref[i]
-        scales = None if refs.scales is None else refs.scales[...]
-        bias = None if refs.bias is None else refs.bias[...]
-        store_own_rows(first_row, epilogue(total, scales, bias))
+            total += partial_ref[i, :, columns]
+        scales = None if refs.scales is None else refs.scales[:, columns]
+        bias = None if refs.bias is None else refs.bias[:, columns]
+        store_own_rows(first_row, columns, epilogue(total, scales, bias))
 
-    def fill_slice(_: jax.Array, first_row: jax.Array) -> None:
-        store_own_rows(first_row, schedule.fill_value())
+    def fill_slice(_: jax.Array, first_row: jax.Array, columns: Columns) -> None:
+        store_own_rows(first_row, columns, schedule.fill_value())
 
     if tiles_k > 1:
 
@@ -179,6 +197,10 @@ def grouped_matmul(
     operands: Operands[jax.Array], groups: Groups, plan: Plan, dtype: DTypeLike, transposed: bool
 ) -> Float[Array, "m n"]:
     """Launches the kernel. `implementations.GroupedMatmul` describes the arguments."""
+    if operands.block_scales is not None:  # Blocks of a ragged matrix are left to XLA.
+        weights = quantized.dequantized(operands.weights, operands.block_scales)
+        weights = weights.astype(jnp.bfloat16) if plan.policy.dot == "bf16" else weights
+        operands = operands._replace(weights=weights, block_scales=None)
     config = plan.config
     m, k, n = product_sizes(operands, transposed)
     tm = tiling.round_up(min(config.m, m), config.compute_m)
@@ -195,7 +217,7 @@ def grouped_matmul(
     scratch = []
     if tiles_k > 1:
         scratch.append(pltpu.VMEM((tm // config.compute_m, config.compute_m, tn), jnp.float32))
-        if operands.scales is not None and operands.x_absmax is None:
+        if operands.scales is not None and plan.policy.scaling and operands.x_absmax is None:
             # A row of x is quantised with one scale, and no tile sees the whole row.
             operands = operands._replace(x_absmax=quantized.absmax(operands.x, 1))
 

@@ -55,12 +55,12 @@ def _backward(
     dtypes, _ = gradient_dtypes
     wants_dkernel = dtypes.weights is not None
     wants_dbias = dtypes.bias is not None
-    if operands.scales is not None and (wants_dkernel or dtypes.scales is not None):
+    if operands.weights.dtype.itemsize == 1 and jax.tree.leaves((dtypes.weights, dtypes.scales, dtypes.block_scales)):
         raise TypeError("kernel: QuantizedWeights have no gradient. To train, pass float weights and the policy.")
 
     dx = None
     if dtypes.x is not None:
-        dx = _grouped_matmul(plan, Operands(d_out, _float_weights(operands)), groups, dtypes.x, transposed=True)
+        dx = _grouped_matmul(plan, Operands(d_out, _float_weights(plan, operands)), groups, dtypes.x, transposed=True)
 
     parameters = ParameterGradients(dkernel=None, dbias=None)
     if wants_dkernel or wants_dbias:
@@ -74,7 +74,7 @@ def _tangent(
 ) -> Float[Array, "M N"]:
     """dx · weights + dbias + x · dweights. Under any 8-bit policy this is straight-through."""
     operands, groups = inputs
-    weights = _float_weights(operands)
+    weights = _float_weights(plan, operands)
     sparse_tangents, _ = input_tangents
     tangents = autodiff.with_zeros(sparse_tangents, Operands(operands.x, weights, operands.bias))
     if plan.policy.scaling:
@@ -143,8 +143,10 @@ def _quantize_channels(plan: Plan, operands: Operands[jax.Array]) -> Operands[ja
     return operands._replace(weights=weights, scales=scales)
 
 
-def _float_weights(operands: Operands[jax.Array]) -> Float[Array, "G K N"]:
-    """The weights, in bfloat16 if they came quantised."""
-    if operands.scales is None:
+def _float_weights(plan: Plan, operands: Operands[jax.Array]) -> Float[Array, "G K N"]:
+    """The weights, dequantised if they came quantised."""
+    scales = operands.block_scales if operands.scales is None else operands.scales
+    if scales is None:
         return operands.weights
-    return quantized.QuantizedWeights(operands.weights, operands.scales).dequantize().astype(jnp.bfloat16)
+    weights = quantized.dequantized(operands.weights, scales)
+    return weights.astype(jnp.bfloat16) if plan.policy.dot == "bf16" else weights

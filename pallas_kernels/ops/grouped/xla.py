@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float
 
 from pallas_kernels.core import vma
 from pallas_kernels.numerics import mxu
+from pallas_kernels.ops.grouped import quantized
 from pallas_kernels.ops.grouped.groups import Groups
 from pallas_kernels.ops.grouped.math import epilogue, row_mask, tile_product
 from pallas_kernels.ops.grouped.plan import Operands, ParameterGradients, Plan, product_sizes
@@ -67,6 +68,8 @@ def grouped_matmul(
     def write_group(i: jax.Array, out: jax.Array) -> jax.Array:
         group = used_groups[i]
         weights = operands.weights[group]
+        if operands.block_scales is not None:
+            weights = quantized.dequantized(weights, operands.block_scales[group])
         bias = None if operands.bias is None else operands.bias[group]
         scales = None if operands.scales is None else operands.scales[group]
 

@@ -1,0 +1,67 @@
+"""The output and dx, on the streaming kernel of `pallas/chain.py`. It serves sizes that are whole numbers of tiles."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from pallas_kernels.ops.grouped import quantized, tpu_forward
+from pallas_kernels.ops.grouped.groups import Groups
+from pallas_kernels.ops.grouped.math import epilogue, tile_product
+from pallas_kernels.ops.grouped.plan import Operands, Plan, product_sizes
+from pallas_kernels.pallas import chain, chain_memory, tiling
+from pallas_kernels.pallas.chain import Chain, Matrix, Stage, Window
+from pallas_kernels.pallas.copies import ROW_ALIGNMENT
+from pallas_kernels.pallas.tiling import LANES
+
+
+def grouped_matmul(
+    operands: Operands[jax.Array], groups: Groups, plan: Plan, dtype: DTypeLike, transposed: bool
+) -> Float[Array, "m n"]:
+    """Streams if it can. That does not depend on the rows or the groups, so neither do a row's bits."""
+    m, k, n = product_sizes(operands, transposed)
+    tk = min(plan.config.dx_n if transposed else plan.config.k, k)
+    if k % LANES == 0 and n % LANES == 0 and k % tk == 0:
+        kernel = _chain(operands, groups, plan, dtype, transposed, tk)
+        if chain.buffers(kernel) is not None:
+            return chain.run(kernel, groups.offsets)["out"][:m]
+    return tpu_forward.grouped_matmul(operands, groups, plan, dtype, transposed)
+
+
+def _chain(
+    operands: Operands[jax.Array], groups: Groups, plan: Plan, dtype: DTypeLike, transposed: bool, tk: int
+) -> Chain:
+    config, chip = plan.config, plan.backend.chip
+    m, k, n = product_sizes(operands, transposed)
+    m = tiling.round_up(m, ROW_ALIGNMENT)
+    inputs = {"x": tiling.padded(operands.x, m, k)}
+    if operands.x_absmax is not None:
+        inputs["x_absmax"] = jnp.broadcast_to(tiling.padded(operands.x_absmax, m, 1), (m, LANES))
+
+    def multiply(window: Window, weights: Sequence[jax.Array]) -> jax.Array:
+        x_absmax = None
+        if plan.policy.scaling == "channel" and not transposed:
+            x_absmax = window.whole("x_absmax")[:, :1] if "x_absmax" in inputs else quantized.absmax(window.whole("x"), 1)
+        return tile_product(plan, window.k_tile("x"), weights[0], x_absmax, transposed)
+
+    def finish(_: Window, total: jax.Array, matrices: Sequence[Matrix[jax.Array]]) -> dict[str, jax.Array]:
+        return {"out": epilogue(total, matrices[0].scales, matrices[0].bias)}
+
+    # Two cores may have to share the columns.
+    most_tn = min(config.dx_k if transposed else config.n, max(n // chip.info.num_cores, chip.info.mxu_column_size))
+    most_weights = chain_memory.MOST_WEIGHTS * 2 // max(operands.weights.dtype.itemsize, 2)
+    tn = chain_memory.column_tile(n, min(most_tn, most_weights // tk), chip)
+    matrix = Matrix(operands.weights, operands.scales, operands.bias, operands.block_scales)
+    return Chain(
+        name="grouped_dx" if transposed else "grouped_forward",
+        backend=plan.backend,
+        stages=(Stage((matrix,), tk, tn, multiply, finish, transposed=transposed),),
+        inputs=inputs,
+        outputs={"out": jax.ShapeDtypeStruct((m, n), dtype)},
+        kept={},
+        most_rows=config.m,
+        heights=chain_memory.slice_heights(config.compute_m, plan.policy),
+        fill=groups.fill_value(),
+    )
