@@ -24,6 +24,7 @@ from pallas_kernels.ops.fused_loss.config import FusedLossConfig
 from pallas_kernels.ops.grouped.api import grouped_dense, matmul
 from pallas_kernels.ops.grouped.config import GroupedConfig
 from pallas_kernels.ops.grouped.quantized import QuantizedWeights, quantize
+from pallas_kernels.ops.moe.api import moe
 
 __all__ = [
     "BF16",
@@ -57,6 +58,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_top_k",
     "matmul",
+    "moe",
     "preflight",
     "quantize",
     "sharding",

@@ -8,6 +8,7 @@ from pallas_kernels.core.spec import KernelSpec
 _FAMILIES = (
     "divergence",
     "grouped",
+    "moe",
     "attention",
     "fused_loss",
 )

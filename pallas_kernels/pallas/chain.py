@@ -2,8 +2,9 @@
 
 One product makes `grouped_dense`. Two stages make a whole expert, whose hidden features then never leave VMEM.
 
-The grid has one step for each core, and the kernel makes its own copies, since Pallas's pipeline looks only one block
-ahead: that leaves HBM idle during a long group, and the matrix unit during a short one. The loops are:
+The kernel makes its own copies, since Pallas's pipeline looks only one block ahead: that leaves HBM idle during a long
+group, and the matrix unit during a short one. The grid only shares out the rows between two cores, and the columns if
+they are too wide for VMEM or the rows too few to share. Inside a step, the loops are:
 
     for each span of a group's rows (`spans.py`)      whole rows of every input and output are in VMEM
       for each stage
@@ -114,9 +115,9 @@ class Stage:
     def tiles_k(self) -> int:
         return self.k_and_n[0] // self.tk
 
-    def footprint(self) -> chain_memory.StageFootprint:
+    def footprint(self, column_shares: int) -> chain_memory.StageFootprint:
         tile_bytes = sum(self.tk * self.tn * x.values.dtype.itemsize for x in self.matrices)
-        tiles = self.tiles_k * pl.cdiv(self.k_and_n[1], self.tn)
+        tiles = self.tiles_k * pl.cdiv(self.k_and_n[1] // column_shares, self.tn)
         return chain_memory.StageFootprint(tile_bytes, tiles, 4 * self.sums * self.tn * (self.tiles_k > 1))
 
 
@@ -200,8 +201,10 @@ class _WeightStream:
         n_start = jnp.minimum(lax.div(tile, jnp.int32(stage.tiles_k)) * stage.tn, self._columns.size - stage.tn)
         return _lanes(k_tile * stage.tk, stage.tk), _lanes(n_start, stage.tn)
 
-    def start_first(self) -> None:
-        loop(jnp.minimum(self._ahead, self._count), functools.partial(self._copy, "start"))
+    def start_early(self, step: jax.Array) -> None:
+        """Before any work, starts as many of the tiles of the core's run or span number `step` as there is room for."""
+        stop = jnp.minimum((step + 1) * self.tiles, jnp.minimum(self._ahead, self._count))
+        loop(stop, functools.partial(self._copy, "start"), start=step * self.tiles)
 
     def arrive(self, span: Index, tile: Index) -> Sequence[Matrix[Ref]]:
         """Waits for a tile that the core is about to use, and refills the slot that has come free."""
@@ -253,8 +256,8 @@ def _lanes(start: Index, size: int) -> pl.Slice:
     return pl.ds(pl.multiple_of(jnp.int32(start), LANES), size)  # type: ignore[return-value]
 
 
-class _Core:
-    """What one core does. Its `share` of the table is all of it, if the cores share the columns instead of the rows."""
+class _Step:
+    """One step of the grid: a share of the rows, and a share of the columns."""
 
     def __init__(
         self,
@@ -266,18 +269,17 @@ class _Core:
         outputs: Mapping[str, Ref],
         scratch: _Scratch,
     ) -> None:
-        core = pl.program_id(0)
         self._chain = chain
         self._table = table
         self._inputs = inputs
         self._scratch = scratch
-        self._share = core if column_shares == 1 else jnp.int32(0)
+        self._share = pl.program_id(0)
         self._first = table.spans.bounds[self._share]
         self._stop = table.spans.bounds[self._share + 1]
         self._depth = scratch.inputs.semaphores.shape[0]
 
         def own_columns(n: int) -> pl.Slice:
-            return _lanes((core - self._share) * (n // column_shares), n // column_shares)
+            return _lanes(pl.program_id(1) * (n // column_shares), n // column_shares)
 
         self._outputs = {name: ref.at[:, own_columns(ref.shape[1])] for name, ref in outputs.items()}
         self._streams = [
@@ -286,10 +288,13 @@ class _Core:
         ]
 
     def run(self) -> None:
-        self._read("start", self._first)
-        for stream in self._streams:
-            stream.start_first()
-        loop(self._first + self._depth - 1, functools.partial(self._read, "start"), start=self._first + 1)
+        def start_early(step: jax.Array) -> None:
+            """Copies arrive in order, so they start in the order in which they will be needed."""
+            pl.when(step < self._depth - 1)(lambda: self._read("start", self._first + step))
+            for stream in self._streams:
+                stream.start_early(step)
+
+        loop(self._depth, start_early)
         if self._scratch.carried is not None:
             self._fill(self._scratch.carried)
 
@@ -409,32 +414,53 @@ class _Core:
                 write(action, align_up(stop), high)
 
 
-def buffers(chain: Chain) -> Buffers | None:
-    """How the kernel shares out VMEM, or None if it does not fit."""
+def fits(chain: Chain) -> bool:
+    """It does not depend on the number of rows or groups."""
+    return _buffers(chain, _possible_column_shares(chain)[-1]) is not None
 
-    def row_bytes(*arrays: Mapping[str, ShapeAndDtype]) -> int:
-        return sum(x.shape[1] * x.dtype.itemsize for named in arrays for x in named.values())
+
+def _buffers(chain: Chain, column_shares: int) -> Buffers | None:
+    def row_bytes(arrays: Mapping[str, ShapeAndDtype]) -> int:
+        return sum(x.shape[1] * x.dtype.itemsize for x in arrays.values())
 
     return chain_memory.share_out(
         chain.backend.chip,
-        [stage.footprint() for stage in chain.stages],
-        copied_row_bytes=row_bytes(chain.inputs, chain.outputs),
+        [stage.footprint(column_shares) for stage in chain.stages],
+        copied_row_bytes=row_bytes(chain.inputs) + row_bytes(chain.outputs) // column_shares,
         kept_row_bytes=row_bytes(chain.kept),
         most_rows=min(chain.most_rows, chain.m),
         unit=chain.heights[-1],
     )
 
 
+def _possible_column_shares(chain: Chain) -> list[int]:
+    """Only a lone stage's columns can be shared out, since a later stage needs them all. It may read no `n_tile`."""
+    stage, *later = chain.stages
+    tiles, rest = divmod(stage.k_and_n[1], stage.tn)
+    return [1] if later or rest else [shares for shares in range(1, tiles + 1) if tiles % shares == 0]
+
+
+def _column_shares(chain: Chain, groups: int) -> int:
+    """Each share reads the rows again, so it takes the fewest that leave room for spans almost as tall as any can be."""
+    choices = {x: sizes.rows for x in _possible_column_shares(chain) if (sizes := _buffers(chain, x))}
+    tall = [shares for shares, rows in choices.items() if 3 * rows >= 2 * max(choices.values())]
+    has_few_rows = chain.m <= max(ROW_ALIGNMENT * groups, 512)  # Too few to cut finely between two cores.
+    return next((x for x in tall if has_few_rows and x % chain.backend.chip.info.num_cores == 0), tall[0])
+
+
 def run(chain: Chain, offsets: Offsets) -> dict[str, jax.Array]:
     """The outputs of a chain that fits."""
-    sizes = buffers(chain)
+    chip, m = chain.backend.chip, chain.m
+    # Room for spans far taller than the usual group is better spent on more of them.
+    chain = dataclasses.replace(chain, most_rows=min(chain.most_rows, max(2 * m // (len(offsets) - 1), 512)))
+    column_shares = _column_shares(chain, groups=len(offsets) - 1)
+    row_shares = chip.info.num_cores if column_shares % 2 else 1
+    sizes = _buffers(chain, column_shares)
     assert sizes is not None
     # The fast interpreter's sums depend on a product's height, which a TPU's do not.
     heights = chain.heights[-1:] if chain.backend.implementation == "interpret" else chain.heights
     chain = dataclasses.replace(chain, heights=tuple(x for x in heights if x <= sizes.rows))
-    chip, m = chain.backend.chip, chain.m
-    column_shares = _column_shares(chain, groups=len(offsets) - 1)
-    cut = spans.balanced_cut(offsets, m, chip) if chip.info.num_cores > column_shares else None
+    cut = spans.balanced_cut(offsets, m, chip) if row_shares == 2 else None
     table = _Table(
         spans.of_rows(offsets, m, sizes.rows, chain.heights[-1], cut),
         own_rows=jnp.stack([jnp.int32(x) for x in (0, cut, m) if x is not None]),
@@ -445,13 +471,13 @@ def run(chain: Chain, offsets: Offsets) -> dict[str, jax.Array]:
     inputs, outputs = [dict(chain.inputs), weights], [dict(chain.outputs)]
     flops = sum(2 * m * math.prod(stage.k_and_n) * len(stage.matrices) for stage in chain.stages)
     (results,) = launch(
-        lambda *refs: _Core(chain, column_shares, *refs).run(),
+        lambda *refs: _Step(chain, column_shares, *refs).run(),
         inputs,
         outputs,
         name=chain.name,
         backend=chain.backend,
-        grid=(chip.info.num_cores,),
-        semantics=("parallel",),
+        grid=(row_shares, column_shares),
+        semantics=("parallel", "parallel"),
         in_specs=jax.tree.map(lambda _: pl.BlockSpec(memory_space=pl.ANY), inputs),
         out_specs=jax.tree.map(lambda _: pl.BlockSpec(memory_space=pl.ANY), outputs),
         tables=table,
@@ -459,14 +485,6 @@ def run(chain: Chain, offsets: Offsets) -> dict[str, jax.Array]:
         cost=pl.CostEstimate(flops=flops, transcendentals=0, bytes_accessed=tiling.nbytes(inputs, outputs)),
     )
     return results
-
-
-def _column_shares(chain: Chain, groups: int) -> int:
-    """Two cores share the rows, unless those are too few to cut finely. Then a lone stage's columns are halved."""
-    stage, *later = chain.stages
-    can_halve = not later and stage.k_and_n[1] % (2 * stage.tn) == 0
-    has_few_rows = chain.m <= max(ROW_ALIGNMENT * groups, 512)
-    return chain.backend.chip.info.num_cores if can_halve and has_few_rows else 1
 
 
 def _with_flat_block_scales(matrix: Matrix[jax.Array]) -> Matrix[jax.Array]:

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax.experimental import pallas as pl
-
 from pallas_kernels.core.chips import Chip
 from pallas_kernels.core.precision import PrecisionPolicy
 from pallas_kernels.pallas import tiling
@@ -16,8 +14,8 @@ MOST_WEIGHTS = 2 * MIB
 _LEAST_TK = 512
 _LIVE_VALUES_BYTES = 14 * MIB  # A slice's rows and sums, and a tile that is cast or split.
 _LEAST_SLOTS = 3
-_MOST_SLOTS = 24
-_MOST_DEPTH = 4
+_MOST_SLOTS = 32
+_MOST_DEPTH = 8
 
 
 def contraction_tile(k: int, most: int) -> int | None:
@@ -79,10 +77,17 @@ def share_out(
         return None
     rows = min(tiling.round_up(most_rows, unit), room_for_rows // unit * unit)
 
-    def slots_for(depth: int) -> int:
-        return min((budget - rows * row_bytes(depth)) // slot_bytes, _MOST_SLOTS)
+    def slots_for(depth: int) -> tuple[int, ...]:
+        """Weights that ran further ahead than the rows would only hold those up."""
+        room = budget - rows * row_bytes(depth)
+        groups = min(room / sum(x.tile_bytes * x.tiles for x in stages), depth)
+        slots = [min(max(int(groups * x.tiles), _LEAST_SLOTS), _MOST_SLOTS) for x in stages]
+        is_too_many = sum(x.tile_bytes * n for x, n in zip(stages, slots, strict=True)) > room
+        return (room // slot_bytes,) * len(stages) if is_too_many else tuple(slots)
 
-    # Rows need to be no more groups ahead than the weights are.
-    tiles = pl.cdiv(sum(x.tiles for x in stages), len(stages))
-    depth = max((x for x in range(3, _MOST_DEPTH + 1) if slots_for(x) >= max(x, (x - 1) * tiles)), default=2)
-    return Buffers(rows, depth, (slots_for(depth),) * len(stages))
+    def keeps_pace(depth: int) -> bool:
+        room = budget - rows * row_bytes(depth)
+        return room >= max((depth - 1) * sum(x.tile_bytes * x.tiles for x in stages), _LEAST_SLOTS * slot_bytes)
+
+    depth = max(filter(keeps_pace, range(3, _MOST_DEPTH + 1)), default=2)
+    return Buffers(rows, depth, slots_for(depth))

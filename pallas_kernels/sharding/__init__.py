@@ -8,6 +8,7 @@ functions here that have an op's name take its arguments, and name the mesh axes
 from pallas_kernels.ops.attention.order import balanced_order
 from pallas_kernels.sharding.declaration import axes
 from pallas_kernels.sharding.dense import grouped_dense, matmul
+from pallas_kernels.sharding.experts import moe
 from pallas_kernels.sharding.heads import attention
 from pallas_kernels.sharding.losses import (
     distillation_loss,
@@ -32,6 +33,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_top_k",
     "matmul",
+    "moe",
     "token_log_probs",
     "topk_distillation_loss",
 ]

@@ -83,9 +83,9 @@ def grouped_dense_shard(
         bias = arguments.shaped("bias", arguments.floats("bias", bias), (num_groups, n))
     sizes, offset = groups.checked_sizes_and_offset(group_sizes, group_offset, m, num_groups)
 
-    operands = _operands(x, weights, bias, scales)
-    plan = _plan(grouped_dense, operands, policy, implementation, config, split)
-    return _apply(plan, operands, sizes, offset)
+    operands = operands_of(x, weights, bias, scales)
+    plan = plan_for(grouped_dense, operands, policy, implementation, config, split)
+    return apply(plan, operands, sizes, offset)
 
 
 @declares(BF16, PRESETS.values())
@@ -140,11 +140,11 @@ def matmul_shard(
     if bias is not None:
         bias = arguments.shaped("bias", arguments.floats("bias", bias), (n,), (*b_batch, n))
 
-    operands = _operands(a, weights, bias, scales)
-    plan = _plan(matmul, operands, policy, implementation, config, split)
+    operands = operands_of(a, weights, bias, scales)
+    plan = plan_for(matmul, operands, policy, implementation, config, split)
     flat = _flat_sizes(operands)
     equal_sizes = np.full(flat.num_groups, flat.m // max(flat.num_groups, 1), np.int32)
-    return _apply(plan, operands, equal_sizes, 0)
+    return apply(plan, operands, equal_sizes, 0)
 
 
 def resolved_policy(
@@ -168,7 +168,7 @@ def resolved_policy(
     return policy
 
 
-def _operands(x: jax.Array, weights: jax.Array, bias: jax.Array | None, scales: jax.Array | None) -> Operands[jax.Array]:
+def operands_of(x: jax.Array, weights: jax.Array, bias: jax.Array | None, scales: jax.Array | None) -> Operands[jax.Array]:
     if scales is not None and quantized.is_by_block(weights, scales):
         return Operands(x, weights, bias, block_scales=scales)
     return Operands(x, weights, bias, scales)
@@ -201,7 +201,7 @@ def _flat_sizes(operands: Operands[jax.Array]) -> _FlatSizes:
     return _FlatSizes(m=math.prod(operands.x.shape[:-1]), k=k, n=n, num_groups=math.prod(group_axes))
 
 
-def _plan(
+def plan_for(
     op: AnyOp,
     operands: Operands[jax.Array],
     policy: PrecisionPolicy | None,
@@ -238,7 +238,7 @@ def _plan(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _apply(plan: Plan, operands: Operands[jax.Array], group_sizes: jax.Array, group_offset: ArrayLike) -> jax.Array:
+def apply(plan: Plan, operands: Operands[jax.Array], group_sizes: jax.Array, group_offset: ArrayLike) -> jax.Array:
     """Runs the product on the user's operands, whatever their leading axes."""
     m, _, n, num_groups = _flat_sizes(operands)
     out_shape = (*operands.x.shape[:-1], n)
@@ -252,23 +252,27 @@ def _apply(plan: Plan, operands: Operands[jax.Array], group_sizes: jax.Array, gr
 
 def _flattened(plan: Plan, operands: Operands[jax.Array]) -> Operands[jax.Array]:
     """The user's operands in the shapes that `Operands` describes, and in dtypes that the implementation can read."""
-    m, k, n, num_groups = _flat_sizes(operands)
-    x = operands.x.reshape(m, k)
-    weights = operands.weights.reshape(num_groups, k, n)
+    m, k, _, _ = _flat_sizes(operands)
+    flat = with_flat_weights(plan, operands)._replace(x=kernels_for(plan.backend).loadable(operands.x.reshape(m, k)))
     if k == 0:  # An empty sum becomes a sum of one zero, to which the bias is still added.
-        x = jnp.pad(x, ((0, 0), (0, 1)))
-        weights = jnp.pad(weights, ((0, 0), (0, 1), (0, 0)))
+        return flat._replace(x=jnp.pad(flat.x, ((0, 0), (0, 1))), weights=jnp.pad(flat.weights, ((0, 0), (0, 1), (0, 0))))
+    return flat
 
-    def one_row_per_group(channels: jax.Array | None) -> jax.Array | None:
-        if channels is None:
-            return None
+
+def with_flat_weights(plan: Plan, operands: Operands[jax.Array]) -> Operands[jax.Array]:
+    """The same for all but x."""
+    *group_axes, k, n = operands.weights.shape
+    num_groups = math.prod(group_axes)
+
+    def one_row_per_group(channels: jax.Array) -> jax.Array:
         return jnp.broadcast_to(channels.astype(jnp.float32).reshape(-1, 1, n), (num_groups, 1, n))
 
-    loadable = kernels_for(plan.backend).loadable
-    return Operands(
-        x=loadable(x),
-        weights=loadable(weights),
-        bias=one_row_per_group(operands.bias),
-        scales=one_row_per_group(operands.scales),
-        block_scales=jax.tree.map(lambda x: x.astype(jnp.float32).reshape(num_groups, *x.shape[-2:]), operands.block_scales),
+    def blocks_per_group(scales: jax.Array) -> jax.Array:
+        return scales.astype(jnp.float32).reshape(num_groups, *scales.shape[-2:])
+
+    return operands._replace(
+        weights=kernels_for(plan.backend).loadable(operands.weights.reshape(num_groups, k, n)),
+        bias=jax.tree.map(one_row_per_group, operands.bias),
+        scales=jax.tree.map(one_row_per_group, operands.scales),
+        block_scales=jax.tree.map(blocks_per_group, operands.block_scales),
     )

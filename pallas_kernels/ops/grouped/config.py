@@ -113,8 +113,9 @@ def tpu_default(m: int, x: ShapeAndDtype, kernel: ShapeAndDtype, policy: Precisi
     def both_fit(tm: int) -> bool:
         return max(forward.vmem_bytes(tm, tk, tn), dx.vmem_bytes(tm, dx_n, dx_k)) <= chip.vmem_budget
 
-    tm = min(tiling.floor_power_of_two(max(m // _MIN_TILES_M, _MIN_TM)), _MAX_TM)
-    while tm > _MIN_TM_UNDER_PRESSURE and not both_fit(tm):
+    is_streamed = forward.streams(tk) and dx.streams(dx_n)  # That kernel cuts its spans down to fit.
+    tm = min(tiling.floor_power_of_two(max(m // _MIN_TILES_M, _MIN_TM)), 2 * _MAX_TM if is_streamed else _MAX_TM)
+    while tm > _MIN_TM_UNDER_PRESSURE and not (is_streamed or both_fit(tm)):
         tm //= 2
 
     dkernel_m = min(tm, _MAX_TM // 2)
@@ -161,6 +162,15 @@ class _MatmulFootprint:
         weight_scratch = tk * tn * self.weight_scratch_bytes
         one_slice = 2 * _F32_BYTES * _compute_m(self.chip) * (tk + tn)  # Two copies of its rows, and of its product.
         return x_blocks + weight_blocks + out_blocks + absmax_blocks + partial_sums + weight_scratch + one_slice
+
+    def streams(self, tk: int) -> bool:
+        """Whether the streaming kernel is sure to take over, even if it must hold all the columns at once."""
+        if self.k % LANES or self.n % LANES or self.k % tk:
+            return False
+        tn = chain_memory.MOST_WEIGHTS // tk
+        stage = chain_memory.StageFootprint(_BF16_BYTES * tk * tn, tiles=1, sum_bytes=_F32_BYTES * min(tn, self.n))
+        row_bytes = self.k * self.x_bytes + self.n * self.out_bytes + LANES * _F32_BYTES
+        return chain_memory.share_out(self.chip, [stage], row_bytes, 0, _MAX_TM, _compute_m(self.chip)) is not None
 
     def choose_tk_and_tn(self, policy: PrecisionPolicy) -> tuple[int, int]:
         """All of k if it fits, so that a group's weights are read once, and then the most columns."""

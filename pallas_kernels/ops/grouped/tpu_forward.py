@@ -61,7 +61,7 @@ Columns = pl.Slice | slice
 
 def _chunk_width(tk: int, tn: int, chip: Chip) -> int:
     """The columns of one product. What is left over after the whole chunks has code of its own."""
-    most = max(chain_memory.MOST_WEIGHTS * 3 // 2 // tk, LANES)
+    most = max(chain_memory.MOST_WEIGHTS * 2 // tk, LANES)
     return tn if tn <= most else tiling.even_tile(tn, most, min(chip.info.mxu_column_size, most // LANES * LANES))
 
 

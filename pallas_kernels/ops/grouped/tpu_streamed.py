@@ -25,7 +25,7 @@ def grouped_matmul(
     tk = min(plan.config.dx_n if transposed else plan.config.k, k)
     if k % LANES == 0 and n % LANES == 0 and k % tk == 0:
         kernel = _chain(operands, groups, plan, dtype, transposed, tk)
-        if chain.buffers(kernel) is not None:
+        if chain.fits(kernel):
             return chain.run(kernel, groups.offsets)["out"][:m]
     return tpu_forward.grouped_matmul(operands, groups, plan, dtype, transposed)
 

@@ -34,7 +34,7 @@ from pallas_kernels.pallas.loops import loop, tile_slice
 from pallas_kernels.pallas.spans import Spans
 from pallas_kernels.pallas.tiling import LANES
 
-_MOST_DEPTH = 4
+_MOST_DEPTH = 8
 
 
 class _Table(NamedTuple):

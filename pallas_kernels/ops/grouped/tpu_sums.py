@@ -15,7 +15,7 @@ from pallas_kernels.pallas import tiling
 from pallas_kernels.pallas.loops import in_bands, loop, tile_slice
 from pallas_kernels.pallas.tiling import LANES
 
-_MOST_SUMS = 3 * 2**19  # In one product, whose code grows with them.
+_MOST_SUMS = 2**21  # In one product, whose code grows with them.
 
 
 class Sums(NamedTuple):
@@ -35,7 +35,7 @@ class Sums(NamedTuple):
         """For a group with no rows."""
         for ref in (self.dkernel, self.dbias):
             if ref is not None:
-                in_bands(ref, _filling(ref, value))
+                in_bands(ref, _filling(ref, value), most_registers=512)
 
     def add(
         self,

@@ -40,7 +40,7 @@ def _forward(plan: Plan, inputs: Inputs) -> tuple[Float[Array, "M N"], None]:
     dtype = plan.policy.output_dtype
     if dtype == jnp.float16 and not kernels_for(plan.backend).stores_float16:
         dtype = jnp.float32
-    return _grouped_matmul(plan, operands, groups, dtype), None
+    return grouped_matmul(plan, operands, groups, dtype), None
 
 
 def _backward(
@@ -60,12 +60,12 @@ def _backward(
 
     dx = None
     if dtypes.x is not None:
-        dx = _grouped_matmul(plan, Operands(d_out, _float_weights(plan, operands)), groups, dtypes.x, transposed=True)
+        dx = grouped_matmul(plan, Operands(d_out, _float_weights(plan, operands)), groups, dtypes.x, transposed=True)
 
     parameters = ParameterGradients(dkernel=None, dbias=None)
     if wants_dkernel or wants_dbias:
         x = operands.x if wants_dkernel else None
-        parameters = _parameter_gradients(plan, x, d_out, groups, dtypes.weights, wants_dbias)
+        parameters = parameter_gradients(plan, x, d_out, groups, dtypes.weights, wants_dbias)
     return Operands(x=dx, weights=parameters.dkernel, bias=parameters.dbias), None
 
 
@@ -79,15 +79,15 @@ def _tangent(
     tangents = autodiff.with_zeros(sparse_tangents, Operands(operands.x, weights, operands.bias))
     if plan.policy.scaling:
         plan = dataclasses.replace(plan, policy=BF16)
-    from_x_and_bias = _grouped_matmul(plan, Operands(tangents.x, weights, tangents.bias), groups, jnp.float32)
-    from_weights = _grouped_matmul(plan, Operands(operands.x, tangents.weights), groups, jnp.float32)
+    from_x_and_bias = grouped_matmul(plan, Operands(tangents.x, weights, tangents.bias), groups, jnp.float32)
+    from_weights = grouped_matmul(plan, Operands(operands.x, tangents.weights), groups, jnp.float32)
     return from_x_and_bias + from_weights
 
 
 _RULES = autodiff.Rules(_forward, _backward, _tangent)
 
 
-def _grouped_matmul(
+def grouped_matmul(
     plan: Plan, operands: Operands[jax.Array], groups: Groups, dtype: DTypeLike, transposed: bool = False
 ) -> Float[Array, "m n"]:
     """The implementation's function of this name, on operands that are rounded to MXFP8 if the policy says so."""
@@ -101,7 +101,7 @@ def _grouped_matmul(
     return kernels_for(plan.backend).grouped_matmul(operands, groups, plan, dtype, transposed)
 
 
-def _parameter_gradients(
+def parameter_gradients(
     plan: Plan,
     x: Float[Array, "M K"] | None,
     d_out: Float[Array, "M N"],

@@ -36,7 +36,7 @@ def test_the_example_of_spans():
 @pytest.mark.parametrize("config", [TILES, ONE_TILE, None], ids=["tiles", "one tile", "default"])
 def test_all_three_products_stream(config):
     step = training_step(SPEC, SPEC.abstract_inputs(SHAPE), config=config, implementation="tpu")
-    assert [x.params["grid_mapping"].grid for x in equations(*step) if x.primitive.name == "pallas_call"] == [(1,)] * 3
+    assert [max(x.params["grid_mapping"].grid) for x in equations(*step) if x.primitive.name == "pallas_call"] == [1] * 3
 
 
 @pytest.mark.parametrize("config", [TILES, ONE_TILE], ids=["tiles", "one tile"])
