@@ -74,6 +74,14 @@ def test_matches_one_device(name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("exchange", "window"), [("gather", None), ("ring", None), ("auto", 3)])
+def test_axes_in_another_order_than_the_meshs(exchange, window):
+    inputs = operands() | {"is_causal": True, "local_window_size": window}
+    op = functools.partial(pk.sharding.attention, mesh=mesh(a=2, b=3), sequence_axis=("b", "a"), key_exchange=exchange)
+    assert_close(step(op, inputs), step(pk.attention, inputs))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("exchange", "window"), [("gather", None), ("ring", None), ("auto", 100)])
 def test_the_kernels_in_bfloat16_over_several_tiles(exchange, window):
     spec = KERNELS["attention"]

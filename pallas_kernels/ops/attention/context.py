@@ -181,9 +181,9 @@ def _with_halo(x: jax.Array, axes: AxisNames, halo: tuple[int, int]) -> jax.Arra
     forward = [(device, device + 1) for device in range(lax.axis_size(axes) - 1)]
     parts = [x]
     if before:
-        parts.insert(0, lax.ppermute(x[:, -before:], axes, forward))
+        parts.insert(0, order.sent(x[:, -before:], axes, forward))
     if after:
-        parts.append(lax.ppermute(x[:, :after], axes, [pair[::-1] for pair in forward]))
+        parts.append(order.sent(x[:, :after], axes, [pair[::-1] for pair in forward]))
     return jnp.concatenate(parts, _SEQUENCE)
 
 

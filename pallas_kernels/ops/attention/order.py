@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Int, PyTree
 
 from pallas_kernels.core import arguments
 from pallas_kernels.core.meshes import AxisNames
@@ -110,13 +110,22 @@ class Layout(NamedTuple):
         return Share((device * chunk, (2 * self.devices - 1 - device) * chunk), chunk)
 
 
+def sent(tree: PyTree, axes: AxisNames, routes: list[tuple[int, int]]) -> PyTree:
+    """`lax.ppermute` between devices as `lax.axis_index(axes)` numbers them, and not in the mesh's order."""
+    mesh = jax.sharding.get_abstract_mesh()
+    in_order = tuple(axis for axis in mesh.axis_names if axis in axes)
+    grid = np.arange(lax.axis_size(axes)).reshape([mesh.shape[axis] for axis in in_order])
+    number = grid.transpose([in_order.index(axis) for axis in axes]).ravel().tolist()
+    return lax.ppermute(tree, in_order, [(number[source], number[target]) for source, target in routes])
+
+
 # Exchanges between the two orders. Of a device's two chunks, in either order, one is even and one is odd.
 
 
 def to_balanced(x: jax.Array, axes: AxisNames, axis: int) -> jax.Array:
     """A device's shard in the balanced order, from the shards in the natural one."""
     halves = jnp.split(x, 2, axis)
-    even, odd = (lax.ppermute(half, axes, _routes(axes, parity)) for parity, half in enumerate(halves))
+    even, odd = (sent(half, axes, _routes(axes, parity)) for parity, half in enumerate(halves))
     return jnp.concatenate(_swapped_on_odd_devices(even, odd, axes), axis)
 
 
@@ -125,7 +134,7 @@ def to_natural(x: jax.Array, axes: AxisNames, axis: int) -> jax.Array:
     early, late = jnp.split(x, 2, axis)
     chunks = _swapped_on_odd_devices(early, late, axes)
     back = ([(target, source) for source, target in _routes(axes, parity)] for parity in range(2))
-    return jnp.concatenate([lax.ppermute(x, axes, routes) for x, routes in zip(chunks, back, strict=True)], axis)
+    return jnp.concatenate([sent(x, axes, routes) for x, routes in zip(chunks, back, strict=True)], axis)
 
 
 def _routes(axes: AxisNames, parity: int) -> list[tuple[int, int]]:

@@ -20,6 +20,7 @@ from jaxtyping import Array, Float
 from pallas_kernels.core import vma
 from pallas_kernels.numerics import elementary
 from pallas_kernels.ops.attention import math as tile_math
+from pallas_kernels.ops.attention import order
 from pallas_kernels.ops.attention.math import LOG2_E, Statistics, TangentSums
 from pallas_kernels.ops.attention.order import Layout, Share
 from pallas_kernels.ops.attention.plan import ForwardOutputs, Gradients, Operands, Plan
@@ -125,7 +126,7 @@ class _Ring:
             share = self.keys.share(behind=jnp.int32(step))
             held = share.as_keys(without_sinks._replace(key=key, value=value))
             staying, travelling = body(share, held, staying, travelling)
-            keys, travelling = lax.ppermute(((key, value), travelling), self.keys.axes, to_next_device)
+            keys, travelling = order.sent(((key, value), travelling), self.keys.axes, to_next_device)
             return keys, staying, travelling
 
         carry = vma.vary_over(((operands.key, operands.value), staying, travelling), vma.varying_axes(operands))
