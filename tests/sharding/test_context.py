@@ -56,6 +56,8 @@ CASES = {
     "a chunk of a prefill": (operands(16) | {"is_causal": True, "q_offset": np.int32([32, 5])}, "ring", {"ppermute"}),
     "shards of odd length": (operands(12, 12) | {"is_causal": True}, "auto", {"all_gather"}),
     "keys that do not divide": (operands(T, 7) | {"is_causal": True, "q_offset": -9}, "ring", {"ppermute"}),
+    "queries that only some devices divide": (operands(18) | {"is_causal": True, "q_offset": 30}, "auto", {"psum"}),
+    "speculative decoding": (operands(4) | {"is_causal": True, "q_offset": np.int32([44, 9])}, "auto", {"psum"}),
     "decoding": (
         operands(1) | {"sinks": normal(4), "key_value_seq_lengths": np.int32([0, 30]), "return_residual": True},
         "auto",

@@ -7,7 +7,7 @@ ways, which `schedule` picks:
     gather    all the keys, for one call of each kernel
     halo      the device's own, and as many of its two neighbours' as a window reaches
     ring      one shard after another, if all would take too much memory (`ring.py`)
-    merge     its own alone, if the queries are too few to split. The devices' softmaxes are then merged
+    merge     its own alone, if the queries are few. The devices' softmaxes are then merged
 
 Under a causal mask the queries are also dealt out anew, so that each device has the same work (`order.py`).
 """
@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.core import gathered
+from pallas_kernels.core import gathered, mapping
 from pallas_kernels.core.backend import Backend
 from pallas_kernels.core.meshes import AxisNames
 from pallas_kernels.core.partition import Partition
@@ -56,6 +56,24 @@ class Schedule(NamedTuple):
     keys: Layout
     comes_balanced: bool
     halo: tuple[int, int] = (0, 0)
+
+
+def keeps_queries_whole(
+    call: Call, partition: Partition, sequence_order: SequenceOrder = "natural", key_exchange: KeyExchange = "auto"
+) -> bool:
+    """Whether the devices should merge their softmaxes, although some of them could split the queries."""
+    query, key, value = call.arrays.query, call.arrays.key, call.arrays.value
+    devices = partition.devices("keys")
+    if sequence_order == "balanced" or devices == 1:
+        return False
+    if partition.devices("length") < devices:  # The other devices would repeat the work.
+        return True
+    is_split_already = any(partition.mesh.shape[axis] > 1 for axis in mapping.explicit_axes(query)[_SEQUENCE])
+    if key_exchange != "auto" or is_split_already or query.shape[1] >= key.shape[1]:
+        return False
+    # A few queries, as in speculative decoding: their float32 results are smaller than a shard of the cache.
+    merged = jax.ShapeDtypeStruct((*query.shape[:-1], value.shape[-1]), jnp.float32)
+    return tiling.nbytes(merged) < (tiling.nbytes(key) + tiling.nbytes(value)) / devices
 
 
 def schedule(

@@ -61,6 +61,9 @@ def attention(partition: Partition, given: Keywords) -> PyTree:
         traced_scale, given["scale"] = given["scale"], 1.0
     call = api.checked_call(**given)
 
+    own_options = {**meshes.declared_options(), **own_options}
+    if context.keeps_queries_whole(call, partition, **own_options):
+        partition = dataclasses.replace(partition, split={**partition.split, "length": ()})
     has_offset = given["q_offset"] is not None
     static = _Static(
         call.options,
@@ -68,7 +71,7 @@ def attention(partition: Partition, given: Keywords) -> PyTree:
         call.return_residual,
         implementation,
         shared_key_axes=partition.axes("heads")[len(partition.axes("kv_heads")) :],
-        sequence=_sequence(partition, call, implementation, has_offset, **{**meshes.declared_options(), **own_options}),
+        sequence=_sequence(partition, call, implementation, has_offset, **own_options),
     )
     arrays = call.arrays._asdict()
     positions = arrays.pop("positions")
