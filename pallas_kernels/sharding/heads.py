@@ -4,6 +4,7 @@ from typing import Any
 
 from jax.typing import ArrayLike
 
+from pallas_kernels.core import meshes
 from pallas_kernels.core.backend import Implementation
 from pallas_kernels.core.meshes import AnyMesh, Axis
 from pallas_kernels.core.precision import PrecisionPolicy
@@ -50,4 +51,6 @@ def attention(
       sequence_order: as in `axes`. None follows that.
       key_exchange: likewise.
     """
+    if sequence_order == "balanced" and not sequence_axis and not meshes.declared_roles().get("sequence_axis"):
+        raise ValueError("sequence_axis: expected the axes for which the sequence_order is balanced, got None")
     return KERNELS["attention"].sharded(**locals())

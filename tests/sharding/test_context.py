@@ -115,6 +115,8 @@ def test_the_balanced_order():
     assert pk.sharding.balanced_order(12, 3).tolist() == [0, 1, 10, 11, 2, 3, 8, 9, 4, 5, 6, 7]
     with pytest.raises(ValueError, match="length: expected a multiple of 6"):
         pk.sharding.balanced_order(9, 3)
+    with pytest.raises(ValueError, match="sequence_axis: expected the axes"):
+        pk.sharding.attention(**operands(), mesh=mesh(), batch_axis="a", sequence_order="balanced")
     with pk.sharding.axes(sequence_axis=("a", "b"), sequence_order="balanced"):
         with pytest.raises(ValueError, match="sequence_order: 'balanced' expects a mesh"):
             pk.attention(**operands())
