@@ -338,6 +338,13 @@ def test_a_size_that_does_not_divide_is_replicated_with_a_warning():
         assert_close(pk.linear_cross_entropy(**inputs), expected)
 
 
+@pytest.mark.parametrize("op", [pk.kl_div, pk.kl_div_with_logits, pk.jsd])
+def test_no_rows_with_split_classes(op):
+    with jax.set_mesh(mesh()), pk.sharding.axes(**ROLES):
+        loss, gradient = jax.value_and_grad(op)(normal(0, 8), normal(0, 8), reduction="row_mean")
+    assert loss == 0 and gradient.shape == (0, 8)
+
+
 def test_kernels_of_different_widths_are_not_split_by_class():
     args = HEAD["hidden"], HEAD["kernel"], normal(4, 6, 8), normal(8, 80)
     expected = pk.distillation_loss(*args, num_classes=60)

@@ -209,7 +209,8 @@ def _apply(
     shape = inputs[0].shape
     result_shape = shape if plan.per_class else shape[:-1]
     if not inputs[0].size:
-        return jnp.zeros_like(inputs[0], jnp.float32, result_shape)
+        zeros = jnp.zeros_like(inputs[0], jnp.float32, result_shape)
+        return zeros if plan.per_class or plan.class_axis is None else jax.lax.psum(zeros, plan.class_axis)
 
     def on_matrices(a: jax.Array, b: jax.Array) -> jax.Array:
         columns = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(a), 1)), extras)
