@@ -92,7 +92,7 @@ class Partition:
         further = self._gathers(name, given) or [()] * x.ndim
         wanted = [self.axes(dimension) + axes for dimension, axes in zip(dimensions, further, strict=True)]
         is_activation = any(map(self.signature.is_batch, dimensions))
-        if is_activation and self.signature.arguments[name].kind in (Kind.OPERAND, Kind.FLOATS):
+        if is_activation and self.signature.arguments[name].kind.is_float:
             _refuse_to_gather(self.mesh, name, x, wanted)
         return to_spec(wanted)
 

@@ -23,6 +23,10 @@ class Kind(enum.Enum):
     def is_array(self) -> bool:
         return self in (Kind.OPERAND, Kind.FLOATS, Kind.INTEGERS, Kind.MASK)
 
+    @property
+    def is_float(self) -> bool:
+        return self in (Kind.OPERAND, Kind.FLOATS)
+
 
 class Argument(NamedTuple):
     """One argument.

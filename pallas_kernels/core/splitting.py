@@ -186,7 +186,9 @@ class _Chooser:
         for array in self._arrays:
             for dimension in array.dimensions:
                 if dimension.name in self._splits(keyword):
-                    own = self._usable(keyword, tuple(x for x in dimension.axes if self._is_open(x, keyword)))
+                    barred = () if array.argument.kind.is_float else self._in_other_dimensions(keyword)
+                    free = (x for x in dimension.axes if self._is_open(x, keyword) and x not in barred)
+                    own = self._usable(keyword, tuple(free))
                     if own[: len(self._chosen[keyword])] == self._chosen[keyword]:
                         self._chosen[keyword] = own
 
@@ -233,6 +235,12 @@ class _Chooser:
             return True
         is_named = any(axis in axes and not self._splits_a_weight(other) for other, axes in self._named.items())
         return self._owner(axis) is None and not is_named and axis not in self._taken
+
+    def _in_other_dimensions(self, keyword: str) -> AxisNames:
+        """Those that split something else in a float activation. Labels and masks may move, and that may not."""
+        floats = (x for x in self._arrays if x.is_activation and x.argument.kind.is_float)
+        others = (d for x in floats for d in x.dimensions if d.name not in self._splits(keyword))
+        return tuple(axis for dimension in others for axis in dimension.axes)
 
     def _without_taken(self, keyword: str, axes: AxisNames) -> AxisNames:
         """Those that the batch has are noted, since the keyword's weights are then stored split over them."""

@@ -174,6 +174,18 @@ LAYOUTS = {
         {"kernel": P("a"), "labels": P("b")},
         P("b", None),
     ),
+    "labels split otherwise than their rows": (
+        pk.linear_cross_entropy,
+        HEAD,
+        {"hidden": P(None, "a"), "labels": P("a")},
+        P(None, "a"),
+    ),
+    "lengths split over the heads' axis too": (
+        pk.attention,
+        heads(4, 2, 4) | {"query_seq_lengths": np.int32([3, 8, 0, 5])},
+        {"query": P("a", None, "b"), "query_seq_lengths": P(("a", "b"))},
+        P("a", None, "b", None),
+    ),
     "columns, with FSDP": (pk.matmul, PRODUCT, {"a": P("a", "c"), "b": P("a", "b"), "bias": P("a")}, P("a", "c", "b")),
     "the contraction, with FSDP": (pk.matmul, PRODUCT, {"a": P("a", None, "b"), "b": P("b", "a")}, P("a", None, None)),
     "a batch of products": (
