@@ -175,9 +175,10 @@ class _Chooser:
                 )
         own = self._without_taken(keyword, axes)
         if self._usable(keyword, own) != own:
-            sizes = {name: sorted(self._sizes(name)) for name in self._splits(keyword) if self._sizes(name)}
+            self._check_equally_large(keyword)
+            sizes = {name: self._size(name) for name in self._splits(keyword) if self._sizes(name)}
             raise ValueError(
-                f"{keyword}: expected axes whose size divides that of {sizes} in every argument, got {own} with "
+                f"{keyword}: expected axes whose size divides that of {sizes}, got {own} with "
                 f"{axis_size(self._mesh, own)} devices. Pad the arrays, or name fewer axes."
             )
         self._chosen[keyword] = own
@@ -273,6 +274,12 @@ class _Chooser:
 
     def _sizes(self, name: str) -> set[int]:
         return {x.size for array in self._arrays for x in array.dimensions if x.name == name}
+
+    def _check_equally_large(self, keyword: str) -> None:
+        for name in self._splits(keyword):
+            if len(self._sizes(name)) > 1:
+                sizes = {x.name: d.size for x in self._arrays for d in x.dimensions if d.name == name}
+                raise ValueError(f"{keyword}: expected one size of {name} in every argument, got {sizes}")
 
     def _size(self, name: str) -> int:
         """Where arrays differ, as two padded vocabularies may, their shards would not line up: nothing divides it."""

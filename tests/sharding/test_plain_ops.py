@@ -262,6 +262,11 @@ def test_mistakes_get_the_errors_of_one_device():
         assert np.isnan(too_many).all()
 
 
+def test_a_named_axis_on_sizes_that_differ():
+    with pytest.raises(ValueError, match=r"contraction_axis: expected one size of K .*'a': 16, 'b': 8"):
+        pk.sharding.matmul(PRODUCT["a"], PRODUCT["b"].T, mesh=mesh(), contraction_axis="a")
+
+
 # FSDP.
 
 
