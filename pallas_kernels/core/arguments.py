@@ -26,7 +26,7 @@ def as_jax_array(name: str, value: object) -> jax.Array:
     """Host float64 becomes float32, whether or not x64 mode is on. An integer that would wrap round is refused."""
     if isinstance(value, jax.Array | Gathered):
         return cast(jax.Array, value)
-    if _is_traced(value):
+    if _is_traced(value) or hasattr(value, "__jax_array__"):  # A Flax parameter must keep its sharding.
         return jnp.asarray(value)
     try:
         host = np.asarray(value)

@@ -106,7 +106,7 @@ def as_arrays(signature: Signature, given: Keywords) -> Keywords:
     def converted(name: str, value: object) -> object:
         kind = signature.arguments[name].kind if name in signature.arguments else None
         if kind is not None and kind.is_array:
-            return jax.tree.map(functools.partial(arguments.as_jax_array, name), value, is_leaf=_is_sequence_of_numbers)
+            return jax.tree.map(functools.partial(arguments.as_jax_array, name), value, is_leaf=_is_one_array)
         is_static = kind in (Kind.STATIC, Kind.FLAG) and not isinstance(value, jax.core.Tracer)
         if isinstance(value, np.generic) or (is_static and isinstance(value, np.ndarray | jax.Array)):
             return value.tolist()
@@ -119,9 +119,10 @@ def as_arrays(signature: Signature, given: Keywords) -> Keywords:
     return {name: converted(name, value) for name, value in given.items()}
 
 
-def _is_sequence_of_numbers(x: object) -> bool:
-    """A tuple of arrays, such as a pair of segment ids, is a pytree instead."""
-    return isinstance(x, list) or (isinstance(x, tuple) and all(map(np.isscalar, x)))
+def _is_one_array(x: object) -> bool:
+    """A sequence of numbers or a Flax parameter is. A tuple of arrays, such as a pair of segment ids, is not."""
+    is_numbers = isinstance(x, list) or (isinstance(x, tuple) and all(map(np.isscalar, x)))
+    return is_numbers or hasattr(x, "__jax_array__")
 
 
 def _refuse_to_gather(mesh: AnyMesh, name: str, x: jax.Array, wanted: Sequence[AxisNames]) -> None:

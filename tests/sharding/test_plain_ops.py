@@ -498,6 +498,14 @@ def test_a_mixture_of_experts(name):
     assert names.count("reduce_scatter") == (0 if name == "declared" else 3)
 
 
+def test_a_flax_parameter_stands_for_its_array():
+    expected = pk.linear_cross_entropy(**HEAD)
+    with jax.set_mesh(mesh(EXPLICIT)):
+        kernel = nnx.Param(put(HEAD["kernel"], "a", "b"))
+        assert_close(pk.linear_cross_entropy(put(HEAD["hidden"], "a"), kernel, HEAD["labels"]), expected)
+        assert pk.matmul(HEAD["hidden"], kernel).sharding.spec == P(None, None, "b")
+
+
 def test_the_other_layers_follow_a_declaration():
     dense = GroupedDense(8, 6, 4, rngs=nnx.Rngs(0))
     multi_head = nnx.MultiHeadAttention(2, 16, decode=False, attention_fn=attention_fn, rngs=nnx.Rngs(0))
