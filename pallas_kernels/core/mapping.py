@@ -21,12 +21,11 @@ from pallas_kernels.core.types import Keywords
 
 def explicit_axes(x: jax.Array) -> list[AxisNames]:
     """The mesh axes that an array's type has on each of its dimensions."""
-    spec = jax.typeof(x).sharding.spec
-    return _axes_of(spec.update(unreduced=frozenset(), reduced=frozenset()), x.ndim)  # With these it has no items.
+    return _axes_of(jax.typeof(x).sharding.spec, x.ndim)
 
 
 def _axes_of(spec: PartitionSpec, ndim: int) -> list[AxisNames]:
-    return [*map(axis_names, spec), *[()] * (ndim - len(spec))]
+    return [*map(axis_names, spec.partitions), *[()] * (ndim - len(spec.partitions))]
 
 
 def to_spec(axes: Sequence[AxisNames]) -> PartitionSpec:
@@ -43,7 +42,9 @@ def placed(mesh: AnyMesh, tree: PyTree, specs: PyTree) -> PyTree:
 
     def place(x: jax.Array, spec: PartitionSpec) -> jax.Array:
         wanted = only(mesh.explicit_axes, _axes_of(spec, x.ndim))
-        return x if wanted == explicit_axes(x) else jax.reshard(x, NamedSharding(mesh, to_spec(wanted)))
+        present = jax.typeof(x).sharding.spec
+        is_in_place = wanted == explicit_axes(x) and not present.reduced and not present.unreduced
+        return x if is_in_place else jax.reshard(x, NamedSharding(mesh, to_spec(wanted)))
 
     return jax.tree.map(place, tree, specs)
 

@@ -319,6 +319,19 @@ def test_fsdp_with_the_derivative_in_loss_weights():
         assert_close(jax.jit(jax.grad(slope))(*map(put, args, "aaa")), expected)
 
 
+def test_reduced_weights_and_unreduced_activations():
+    def loss(kernel, hidden):
+        return pk.linear_cross_entropy(hidden, kernel, HEAD["labels"], reduction="sum")
+
+    expected = jax.grad(loss)(HEAD["kernel"], HEAD["hidden"])
+    with jax.set_mesh(mesh(EXPLICIT)):
+        kernel = jax.reshard(HEAD["kernel"], P(reduced={"a"}))  # As for a gradient that is summed after microbatches.
+        gradient = jax.jit(jax.grad(loss))(kernel, put(HEAD["hidden"], "a"))
+        assert_close(jax.reshard(gradient, P()), expected)
+        terms = jnp.dot(put(PRODUCT["b"].T, None, "a"), put(PRODUCT["b"], "a"), out_sharding=P(unreduced={"a"}))
+        assert_close(jax.jit(pk.matmul)(terms, PRODUCT["b"].T), PRODUCT["b"].T @ PRODUCT["b"] @ PRODUCT["b"].T)
+
+
 def test_quantised_weights():
     weights = pk.quantize(PRODUCT["b"], pk.INT8)
     expected = pk.matmul(PRODUCT["a"], weights)
