@@ -45,7 +45,11 @@ class BoundFunction:
         def seed(out: jax.Array, given: jax.Array | None = None) -> jax.Array | np.ndarray:
             if not is_float(out):
                 return np.zeros(out.shape, jax.dtypes.float0)
-            return jnp.ones_like(out) if given is None else given.astype(out.dtype)
+            if given is None:
+                return jnp.ones_like(out)
+            sharding = jax.typeof(out).sharding
+            given = given.astype(out.dtype)
+            return jax.reshard(given, sharding) if sharding.mesh.explicit_axes else given
 
         outputs, pull_back = jax.vjp(of_floats, floats)
         seeds = jax.tree.map(seed, outputs) if cotangent is None else jax.tree.map(seed, outputs, cotangent)

@@ -12,6 +12,7 @@ from flax import nnx
 from jax import P
 
 import pallas_kernels as pk
+from pallas_kernels import testing
 from pallas_kernels.analysis.compiler import lowering
 from pallas_kernels.core import calls, splitting
 from pallas_kernels.nnx import GroupedDense, MixtureOfExperts, attention_fn
@@ -238,6 +239,12 @@ def test_axes_of_size_one_cost_nothing(kind, sizes):
         got = pk.jsd(x, y)
     assert_close(got, pk.jsd(**LOGITS))
     assert kind == AUTO or got.sharding.spec == P("a", None, None)
+
+
+@pytest.mark.slow
+def test_the_checker_on_explicit_axes():
+    with jax.set_mesh(mesh(EXPLICIT)):
+        testing.assert_matches(pk.matmul, jnp.matmul, (put(PRODUCT["a"], "a"), put(PRODUCT["b"], None, "b")))
 
 
 def test_an_activation_is_not_gathered_in_silence():
