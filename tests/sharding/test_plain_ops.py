@@ -431,7 +431,8 @@ def test_pipeline_stages_under_vmap(kind, implementation):
         placed = {"x": put(inputs["x"], "c", "a"), "w": put(inputs["w"], "c", None, "b")}
         step = functools.partial(stages, name="c" if kind == AUTO else None)
         got = with_gradients(step, placed)
-        assert not gathered_floats(jax.jit(step).lower(**placed).compile())
+        if kind == AUTO or jax.__version_info__ >= (0, 12):  # JAX 0.10 gathers a mapped explicit axis for `shard_map`.
+            assert not gathered_floats(jax.jit(step).lower(**placed).compile())
     assert_close(got, expected)
 
 
