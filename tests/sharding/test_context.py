@@ -122,6 +122,8 @@ def test_the_balanced_order():
             pk.attention(**operands())
         with jax.set_mesh(mesh()), pytest.raises(ValueError, match=r"multiples of 8; got \(12, 12\)"):
             pk.attention(**operands(12, 12))
+        with jax.set_mesh(mesh()), pytest.raises(ValueError, match="no shard_map has taken over, got 'a'"):
+            jax.shard_map(pk.attention, in_specs=jax.P(), out_specs=jax.P())(*operands().values())
 
 
 @pytest.mark.slow

@@ -75,8 +75,16 @@ def offset_is_given_if_needed(q_offset: ArrayLike | None, window: Window, querie
 
 def mesh_is_seen_if_balanced() -> None:
     """The balanced order depends on the number of devices. Without that, it would pass for the natural one."""
-    if meshes.declared_options().get("sequence_order") == "balanced" and meshes.find(()) is None:
+    if meshes.declared_options().get("sequence_order") != "balanced":
+        return
+    mesh = meshes.find(())
+    if mesh is None:
         raise ValueError("sequence_order: 'balanced' expects a mesh, got none. Call under `with jax.set_mesh(mesh)`.")
+    if taken := [x for x in meshes.declared_roles()["sequence_axis"] if x in mesh.manual_axes and mesh.shape[x] > 1]:
+        raise ValueError(
+            f"sequence_order: 'balanced' expects a sequence_axis that no shard_map has taken over, got {taken[0]!r}. "
+            "Leave it out of that shard_map's axis_names."
+        )
 
 
 def offset(q_offset: ArrayLike | None, batch: int) -> HostOrDeviceArray:
