@@ -149,6 +149,12 @@ LAYOUTS = {
         {"query": P(None, None, "a")},
         P(None, None, "a", None),
     ),
+    "a few queries, split by their bias": (
+        pk.attention,
+        heads(2, 2, 1) | {"query": normal(1, 2, 2, 4), "bias": normal(2, 8), "is_causal": False},
+        {"bias": P("a"), "key": P(None, "a")},
+        P(None, "a"),
+    ),
     "no batch axis": (pk.attention, heads(4, 2), {"query": P("a", "b")}, P("a", "b", None)),
     "three leading axes": (pk.jsd, LOGITS, {"student_logits": P("a", "b", "c")}, P("a", "b", "c")),
     "only the teacher's classes": (
@@ -326,6 +332,7 @@ def test_fsdp_with_the_derivative_in_loss_weights():
         assert_close(jax.jit(jax.grad(slope))(*map(put, args, "aaa")), expected)
 
 
+@pytest.mark.slow
 def test_reduced_weights_and_unreduced_activations():
     def loss(kernel, hidden):
         return pk.linear_cross_entropy(hidden, kernel, HEAD["labels"], reduction="sum")

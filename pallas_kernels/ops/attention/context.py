@@ -68,7 +68,10 @@ def keeps_queries_whole(
         return False
     if partition.devices("length") < devices:  # The other devices would repeat the work.
         return True
-    is_split_already = any(partition.mesh.shape[axis] > 1 for axis in mapping.explicit_axes(query)[_SEQUENCE])
+    typed = mapping.explicit_axes(query)[_SEQUENCE]
+    if call.arrays.bias is not None:
+        typed += mapping.explicit_axes(call.arrays.bias)[_ROWS]
+    is_split_already = any(partition.mesh.shape[axis] > 1 for axis in typed)
     if key_exchange != "auto" or is_split_already or query.shape[1] >= key.shape[1]:
         return False
     # A few queries, as in speculative decoding: their float32 results are smaller than a shard of the cache.
