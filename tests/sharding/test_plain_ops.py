@@ -253,6 +253,13 @@ def test_the_checker_on_explicit_axes():
         testing.assert_matches(pk.matmul, jnp.matmul, (put(PRODUCT["a"], "a"), put(PRODUCT["b"], None, "b")))
 
 
+def test_a_fused_loss_under_vmap_over_an_explicit_axis():
+    expected = pk.linear_cross_entropy(**HEAD)
+    with jax.set_mesh(mesh(EXPLICIT)):
+        args = put(HEAD["hidden"], "a"), put(HEAD["kernel"], None, "b"), put(HEAD["labels"], "a")
+        assert_close(jax.jit(jax.vmap(pk.linear_cross_entropy, (0, None, 0)))(*args), expected)
+
+
 def test_an_activation_is_not_gathered_in_silence():
     with jax.set_mesh(mesh(EXPLICIT)):
         with pytest.raises(ValueError, match=r"hidden: .*jax\.reshard\(hidden, jax\.P\('a', None, None\)\)"):

@@ -119,7 +119,9 @@ class _Walk:
         start = self.varying(
             carry._replace(parts=parts, gradients=tuple(with_hidden(zeros, (x.hidden for x in earlier))))
         )
-        inner = lax.fori_loop(jnp.int32(0), jnp.int32(self.batch.unmasked_tiles(self.height)), one_tile, start)
+        tiles = jnp.int32(self.batch.unmasked_tiles(self.height))
+        first_tile = jnp.zeros_like(tiles)  # A constant has no mesh, which `vmap` over an explicit axis needs.
+        inner = lax.fori_loop(first_tile, tiles, one_tile, start)
 
         def store(whole: jax.Array | None, old: jax.Array, new: jax.Array, axis: int) -> jax.Array | None:
             if whole is None:
