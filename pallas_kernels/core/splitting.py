@@ -175,9 +175,10 @@ class _Chooser:
                 )
         own = self._without_taken(keyword, axes)
         if self._usable(keyword, own) != own:
-            sizes = {name: sorted(self._sizes(name)) for name in self._splits(keyword) if self._sizes(name)}
+            self._check_equally_large(keyword)
+            sizes = {name: self._size(name) for name in self._splits(keyword) if self._sizes(name)}
             raise ValueError(
-                f"{keyword}: expected axes whose size divides that of {sizes} in every argument, got {own} with "
+                f"{keyword}: expected axes whose size divides that of {sizes}, got {own} with "
                 f"{axis_size(self._mesh, own)} devices. Pad the arrays, or name fewer axes."
             )
         self._chosen[keyword] = own
@@ -186,7 +187,9 @@ class _Chooser:
         for array in self._arrays:
             for dimension in array.dimensions:
                 if dimension.name in self._splits(keyword):
-                    own = self._usable(keyword, tuple(x for x in dimension.axes if self._is_open(x, keyword)))
+                    barred = () if array.argument.kind.is_float else self._in_other_dimensions(keyword)
+                    free = (x for x in dimension.axes if self._is_open(x, keyword) and x not in barred)
+                    own = self._usable(keyword, tuple(free))
                     if own[: len(self._chosen[keyword])] == self._chosen[keyword]:
                         self._chosen[keyword] = own
 
@@ -234,6 +237,12 @@ class _Chooser:
         is_named = any(axis in axes and not self._splits_a_weight(other) for other, axes in self._named.items())
         return self._owner(axis) is None and not is_named and axis not in self._taken
 
+    def _in_other_dimensions(self, keyword: str) -> AxisNames:
+        """Those that split something else in a float activation. Labels and masks may move, and that may not."""
+        floats = (x for x in self._arrays if x.is_activation and x.argument.kind.is_float)
+        others = (d for x in floats for d in x.dimensions if d.name not in self._splits(keyword))
+        return tuple(axis for dimension in others for axis in dimension.axes)
+
     def _without_taken(self, keyword: str, axes: AxisNames) -> AxisNames:
         """Those that the batch has are noted, since the keyword's weights are then stored split over them."""
         self._shared_with_batch[keyword] += tuple(axis for axis in axes if self._owner(axis) in self._of_batch())
@@ -265,6 +274,12 @@ class _Chooser:
 
     def _sizes(self, name: str) -> set[int]:
         return {x.size for array in self._arrays for x in array.dimensions if x.name == name}
+
+    def _check_equally_large(self, keyword: str) -> None:
+        for name in self._splits(keyword):
+            if len(self._sizes(name)) > 1:
+                sizes = {x.name: d.size for x in self._arrays for d in x.dimensions if d.name == name}
+                raise ValueError(f"{keyword}: expected one size of {name} in every argument, got {sizes}")
 
     def _size(self, name: str) -> int:
         """Where arrays differ, as two padded vocabularies may, their shards would not line up: nothing divides it."""

@@ -56,6 +56,8 @@ CASES = {
     "a chunk of a prefill": (operands(16) | {"is_causal": True, "q_offset": np.int32([32, 5])}, "ring", {"ppermute"}),
     "shards of odd length": (operands(12, 12) | {"is_causal": True}, "auto", {"all_gather"}),
     "keys that do not divide": (operands(T, 7) | {"is_causal": True, "q_offset": -9}, "ring", {"ppermute"}),
+    "queries that only some devices divide": (operands(18) | {"is_causal": True, "q_offset": 30}, "auto", {"psum"}),
+    "speculative decoding": (operands(4) | {"is_causal": True, "q_offset": np.int32([44, 9])}, "auto", {"psum"}),
     "decoding": (
         operands(1) | {"sinks": normal(4), "key_value_seq_lengths": np.int32([0, 30]), "return_residual": True},
         "auto",
@@ -71,6 +73,14 @@ def test_matches_one_device(name):
     op = split(key_exchange=exchange)
     assert_close(step(op, inputs), step(pk.attention, inputs))
     assert {name for name, _ in collectives(*calls.bind(op, inputs))} == expected_collectives
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("exchange", "window"), [("gather", None), ("ring", None), ("auto", 3)])
+def test_axes_in_another_order_than_the_meshs(exchange, window):
+    inputs = operands() | {"is_causal": True, "local_window_size": window}
+    op = functools.partial(pk.sharding.attention, mesh=mesh(a=2, b=3), sequence_axis=("b", "a"), key_exchange=exchange)
+    assert_close(step(op, inputs), step(pk.attention, inputs))
 
 
 @pytest.mark.slow
@@ -105,11 +115,15 @@ def test_the_balanced_order():
     assert pk.sharding.balanced_order(12, 3).tolist() == [0, 1, 10, 11, 2, 3, 8, 9, 4, 5, 6, 7]
     with pytest.raises(ValueError, match="length: expected a multiple of 6"):
         pk.sharding.balanced_order(9, 3)
+    with pytest.raises(ValueError, match="sequence_axis: expected the axes"):
+        pk.sharding.attention(**operands(), mesh=mesh(), batch_axis="a", sequence_order="balanced")
     with pk.sharding.axes(sequence_axis=("a", "b"), sequence_order="balanced"):
         with pytest.raises(ValueError, match="sequence_order: 'balanced' expects a mesh"):
             pk.attention(**operands())
         with jax.set_mesh(mesh()), pytest.raises(ValueError, match=r"multiples of 8; got \(12, 12\)"):
             pk.attention(**operands(12, 12))
+        with jax.set_mesh(mesh()), pytest.raises(ValueError, match="no shard_map has taken over, got 'a'"):
+            jax.shard_map(pk.attention, in_specs=jax.P(), out_specs=jax.P())(*operands().values())
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from flax import nnx
 from jax import P
 
 import pallas_kernels as pk
+from pallas_kernels import testing
 from pallas_kernels.analysis.compiler import lowering
 from pallas_kernels.core import calls, splitting
 from pallas_kernels.nnx import GroupedDense, MixtureOfExperts, attention_fn
@@ -148,6 +149,12 @@ LAYOUTS = {
         {"query": P(None, None, "a")},
         P(None, None, "a", None),
     ),
+    "a few queries, split by their bias": (
+        pk.attention,
+        heads(2, 2, 1) | {"query": normal(1, 2, 2, 4), "bias": normal(2, 8), "is_causal": False},
+        {"bias": P("a"), "key": P(None, "a")},
+        P(None, "a"),
+    ),
     "no batch axis": (pk.attention, heads(4, 2), {"query": P("a", "b")}, P("a", "b", None)),
     "three leading axes": (pk.jsd, LOGITS, {"student_logits": P("a", "b", "c")}, P("a", "b", "c")),
     "only the teacher's classes": (
@@ -173,6 +180,18 @@ LAYOUTS = {
         HEAD,
         {"kernel": P("a"), "labels": P("b")},
         P("b", None),
+    ),
+    "labels split otherwise than their rows": (
+        pk.linear_cross_entropy,
+        HEAD,
+        {"hidden": P(None, "a"), "labels": P("a")},
+        P(None, "a"),
+    ),
+    "lengths split over the heads' axis too": (
+        pk.attention,
+        heads(4, 2, 4) | {"query_seq_lengths": np.int32([3, 8, 0, 5])},
+        {"query": P("a", None, "b"), "query_seq_lengths": P(("a", "b"))},
+        P("a", None, "b", None),
     ),
     "columns, with FSDP": (pk.matmul, PRODUCT, {"a": P("a", "c"), "b": P("a", "b"), "bias": P("a")}, P("a", "c", "b")),
     "the contraction, with FSDP": (pk.matmul, PRODUCT, {"a": P("a", None, "b"), "b": P("b", "a")}, P("a", None, None)),
@@ -228,6 +247,19 @@ def test_axes_of_size_one_cost_nothing(kind, sizes):
     assert kind == AUTO or got.sharding.spec == P("a", None, None)
 
 
+@pytest.mark.slow
+def test_the_checker_on_explicit_axes():
+    with jax.set_mesh(mesh(EXPLICIT)):
+        testing.assert_matches(pk.matmul, jnp.matmul, (put(PRODUCT["a"], "a"), put(PRODUCT["b"], None, "b")))
+
+
+def test_a_fused_loss_under_vmap_over_an_explicit_axis():
+    expected = pk.linear_cross_entropy(**HEAD)
+    with jax.set_mesh(mesh(EXPLICIT)):
+        args = put(HEAD["hidden"], "a"), put(HEAD["kernel"], None, "b"), put(HEAD["labels"], "a")
+        assert_close(jax.jit(jax.vmap(pk.linear_cross_entropy, (0, None, 0)))(*args), expected)
+
+
 def test_an_activation_is_not_gathered_in_silence():
     with jax.set_mesh(mesh(EXPLICIT)):
         with pytest.raises(ValueError, match=r"hidden: .*jax\.reshard\(hidden, jax\.P\('a', None, None\)\)"):
@@ -248,6 +280,11 @@ def test_mistakes_get_the_errors_of_one_device():
             pk.jsd(**LOGITS, config={})
         too_many = jax.jit(lambda sizes: pk.grouped_dense(**GROUPS | {"group_sizes": sizes}))(np.int32([9, 0, 8, 0]))
         assert np.isnan(too_many).all()
+
+
+def test_a_named_axis_on_sizes_that_differ():
+    with pytest.raises(ValueError, match=r"contraction_axis: expected one size of K .*'a': 16, 'b': 8"):
+        pk.sharding.matmul(PRODUCT["a"], PRODUCT["b"].T, mesh=mesh(), contraction_axis="a")
 
 
 # FSDP.
@@ -302,6 +339,20 @@ def test_fsdp_with_the_derivative_in_loss_weights():
         assert_close(jax.jit(jax.grad(slope))(*map(put, args, "aaa")), expected)
 
 
+@pytest.mark.slow
+def test_reduced_weights_and_unreduced_activations():
+    def loss(kernel, hidden):
+        return pk.linear_cross_entropy(hidden, kernel, HEAD["labels"], reduction="sum")
+
+    expected = jax.grad(loss)(HEAD["kernel"], HEAD["hidden"])
+    with jax.set_mesh(mesh(EXPLICIT)):
+        kernel = jax.reshard(HEAD["kernel"], P(reduced={"a"}))  # As for a gradient that is summed after microbatches.
+        gradient = jax.jit(jax.grad(loss))(kernel, put(HEAD["hidden"], "a"))
+        assert_close(jax.reshard(gradient, P()), expected)
+        terms = jnp.dot(put(PRODUCT["b"].T, None, "a"), put(PRODUCT["b"], "a"), out_sharding=P(unreduced={"a"}))
+        assert_close(jax.jit(pk.matmul)(terms, PRODUCT["b"].T), PRODUCT["b"].T @ PRODUCT["b"] @ PRODUCT["b"].T)
+
+
 def test_quantised_weights():
     weights = pk.quantize(PRODUCT["b"], pk.INT8)
     expected = pk.matmul(PRODUCT["a"], weights)
@@ -336,6 +387,13 @@ def test_a_size_that_does_not_divide_is_replicated_with_a_warning():
     expected = pk.linear_cross_entropy(**inputs)
     with jax.set_mesh(mesh()), pk.sharding.axes(**ROLES), pytest.warns(UserWarning, match=r"classes of size \[63\]"):
         assert_close(pk.linear_cross_entropy(**inputs), expected)
+
+
+@pytest.mark.parametrize("op", [pk.kl_div, pk.kl_div_with_logits, pk.jsd])
+def test_no_rows_with_split_classes(op):
+    with jax.set_mesh(mesh()), pk.sharding.axes(**ROLES):
+        loss, gradient = jax.value_and_grad(op)(normal(0, 8), normal(0, 8), reduction="row_mean")
+    assert loss == 0 and gradient.shape == (0, 8)
 
 
 def test_kernels_of_different_widths_are_not_split_by_class():
@@ -387,7 +445,8 @@ def test_pipeline_stages_under_vmap(kind, implementation):
         placed = {"x": put(inputs["x"], "c", "a"), "w": put(inputs["w"], "c", None, "b")}
         step = functools.partial(stages, name="c" if kind == AUTO else None)
         got = with_gradients(step, placed)
-        assert not gathered_floats(jax.jit(step).lower(**placed).compile())
+        if kind == AUTO or jax.__version_info__ >= (0, 12):  # JAX 0.10 gathers a mapped explicit axis for `shard_map`.
+            assert not gathered_floats(jax.jit(step).lower(**placed).compile())
     assert_close(got, expected)
 
 
@@ -472,6 +531,14 @@ def test_a_mixture_of_experts(name):
         assert_close(jax.jit(experts_step)(*args), expected)
         names = [name for name, _ in collectives(experts_step, *args)]
     assert names.count("reduce_scatter") == (0 if name == "declared" else 3)
+
+
+def test_a_flax_parameter_stands_for_its_array():
+    expected = pk.linear_cross_entropy(**HEAD)
+    with jax.set_mesh(mesh(EXPLICIT)):
+        kernel = nnx.Param(put(HEAD["kernel"], "a", "b"))
+        assert_close(pk.linear_cross_entropy(put(HEAD["hidden"], "a"), kernel, HEAD["labels"]), expected)
+        assert pk.matmul(HEAD["hidden"], kernel).sharding.spec == P(None, None, "b")
 
 
 def test_the_other_layers_follow_a_declaration():
