@@ -12,6 +12,7 @@ from pallas_kernels.core.spec import KernelSpec
 from pallas_kernels.core.types import Keywords, Shape
 
 Variants = Mapping[str, Callable[..., Any]]
+PASSES = ("forward", "training")  # Training is the forward pass and the gradients of the op's `trained` arguments.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Case:
     edit: Callable[[Keywords], Keywords] = dict
     cpu_sized: bool = False
     frozen: tuple[str, ...] = ()
+    passes: tuple[str, ...] = PASSES
 
     @property
     def title(self) -> str:

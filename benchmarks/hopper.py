@@ -42,6 +42,7 @@ def cases() -> Iterator[Case]:
     yield _case("grouped_dense", (32768, 2048, 1024, 64), "bfloat16", *others)
     yield _case("grouped_dense", (8192, 4096, 14336, 8), "bfloat16", *others)
     yield _case("grouped_dense", (8192, 2048, 1024, 16), "float32")
+    yield _case("moe", (4096, 2048, 1024, 64, 8), "bfloat16")
     yield _case("matmul", (8192, 8192, 8192), "bfloat16", peer("jnp.dot", lambda a, b: a @ b))
     yield _case(
         "matmul", (8192, 4096, 256), "float32", peer("jnp.dot", lambda a, b: jnp.dot(a, b, precision="highest"))

@@ -18,7 +18,6 @@ from pallas_kernels.testing import timing
 from .cases import Case, Contender
 
 Row = dict[str, Any]
-PASSES = ("forward", "training")  # Training is the forward pass and the gradients of the op's `trained` arguments.
 
 
 def _row(case: Case, which: str, contender: Contender, **figures: Any) -> Row:
@@ -71,7 +70,7 @@ def _figures(cost: pk.Estimate) -> Row | None:
 
 def modelled(case: Case, on: str) -> Iterator[Row]:
     chip, inputs = chips.TPUS[on], case.edit(case.spec.abstract_inputs(case.shape, case.dtype))
-    for which in PASSES:
+    for which in case.passes:
         least = case.spec.minimum(inputs, which == "training")
         limit = chip.least_seconds(least.hbm_bytes, least.matmul_flops)
         for contender in case.contenders:
@@ -102,7 +101,7 @@ def measured(case: Case) -> Iterator[Row]:
         args = jax.tree.map(lambda x: cotangent(x) if isinstance(x, jax.ShapeDtypeStruct) else jax.device_put(x), args)
         return pool.submit(jax.jit(step).lower(*args).compile), args
 
-    for which in PASSES:
+    for which in case.passes:
         jobs, steps = {}, {}
         failures: dict[str, str] = {}
         with ThreadPoolExecutor() as pool:

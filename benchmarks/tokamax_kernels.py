@@ -110,6 +110,14 @@ def gmm(tiles: GmmTiles | None, vmem_limit: int) -> Kernel:
     return grouped
 
 
+def gated_gmm(x: jax.Array, gate_and_up: jax.Array, group_sizes: jax.Array, vmem_limit: int) -> jax.Array:
+    """silu(x · gate) · (x · up) in one `gmm_v2`, from `[groups, k, 2n]` weights. It has no gradient."""
+    from tokamax._src.ops.gmm_v2 import gmm_v2
+
+    options = {"preferred_element_type": x.dtype, "maybe_quantize_lhs": False, "zero_initialize": False}
+    return gmm_v2.gmm_v2(x, gate_and_up, group_sizes, vmem_limit_bytes=vmem_limit, fuse_act="silu", **options)
+
+
 def gmm_tiles(m: int, k: int, n: int) -> list[GmmTiles | None]:
     """tokamax's own choice, and the kind that wins in its tuning caches: whole rows of k, and wide tiles of n."""
     heights = [rows for rows in (128, 256, 512) if rows <= max(m, 128)]

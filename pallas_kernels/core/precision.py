@@ -12,6 +12,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
+SCALE_BLOCK = 128  # The side of the square of 8-bit weights that share a scale, if each channel has none.
 
 # Significant bits that each way of multiplying keeps of an operand.
 _DOT_BITS = {"fp32": 24, "bf16x3": 16, "fp16": 11, "bf16": 8}

@@ -58,11 +58,13 @@ class MeshKeyword(NamedTuple):
       splits: the names of the arguments' axes that it splits.
       role: the keyword of `sharding.axes` that it follows, if any.
       usual: the axis of a data × model × sequence mesh that the bridge and the tests give it, if any.
+      shares_batch_axes: whether it may have axes that split the batch too, since the op exchanges rows along them.
     """
 
     splits: tuple[str, ...]
     role: Role | None = None
     usual: Literal["data", "model", "sequence"] | None = None
+    shares_batch_axes: bool = False
 
 
 class Signature(NamedTuple):

@@ -7,7 +7,7 @@ Each of the signature's mesh keywords gets its axes from three sources, in this 
 3. what `sharding.axes` has declared.
 
 The keywords of the batch go first. An axis that splits the batch can split no other part of the work, so where it
-splits a weight too, as in FSDP, that weight is gathered.
+splits a weight too, as in FSDP, that weight is gathered. Only `moe` can send the tokens to the weights instead.
 """
 
 import functools
@@ -22,6 +22,7 @@ from jaxtyping import PyTree
 from pallas_kernels.core import mapping, meshes, partition
 from pallas_kernels.core.meshes import AnyMesh, Axis, AxisNames, axis_names, axis_size
 from pallas_kernels.core.partition import Partition
+from pallas_kernels.core.precision import SCALE_BLOCK
 from pallas_kernels.core.signature import Argument, MeshKeyword, Signature
 from pallas_kernels.core.types import Keywords
 
@@ -70,11 +71,17 @@ def _warn_once(message: str) -> None:
 
 
 class _Dimension(NamedTuple):
-    """One dimension of an array, and the mesh axes that are known to split it."""
+    """One dimension of an array, and the mesh axes that are known to split it.
+
+    Attributes:
+      size: for the block scales of `QuantizedWeights`, that of the values.
+      entries: the array's own size.
+    """
 
     name: str | None
     size: int
     axes: AxisNames
+    entries: int
 
 
 class _Array(NamedTuple):
@@ -88,12 +95,15 @@ def _arrays(
     signature: Signature, given: Keywords, mesh: AnyMesh, annotations: Mapping[str, Iterable[Axis]]
 ) -> Iterator[_Array]:
     for name, argument in signature.array_arguments(given).items():
-        for x in jax.tree.leaves(given[name]):
+        leaves = jax.tree.leaves(given[name])
+        for x in leaves:
             known = list(mapping.explicit_axes(x))
             for i, axis in zip(range(x.ndim), annotations.get(name, ()), strict=False):
                 known[i] += tuple(n for n in axis_names(axis) if n in mesh.auto_axes and mesh.shape[n] > 1)
             names = signature.dimensions(name, x.shape, given)
-            dimensions = list(map(_Dimension, names, x.shape, known))
+            pairs = zip(x.shape, leaves[0].shape if argument.is_weight else x.shape, strict=True)
+            sizes = [whole if whole == own * SCALE_BLOCK else own for own, whole in pairs]
+            dimensions = list(map(_Dimension, names, sizes, known, x.shape))
             yield _Array(name, argument, dimensions, is_activation=any(map(signature.is_batch, names)))
 
 
@@ -141,8 +151,9 @@ class _Chooser:
             if not array.argument.is_weight or array.is_activation:
                 continue
             left = {axis for name, axes in split.items() if self._signature.is_batch(name) for axis in axes}
+            left -= {axis for x in array.dimensions for axis in split.get(x.name or "", ())}
             per_dimension = []
-            for name, size, known in array.dimensions:
+            for name, size, known, _ in array.dimensions:
                 shared = (x for k, axes in self._shared_with_batch.items() if name in self._splits(k) for x in axes)
                 wanted = tuple(x for x in dict.fromkeys((*known, *shared)) if x in left and self._mesh.shape[x] > 1)
                 per_dimension.append(self._dividing(wanted, size // axis_size(self._mesh, split.get(name or ""))))
@@ -202,7 +213,7 @@ class _Chooser:
             self._check_in_mesh(role, declared)
             free = (x for x in declared if x not in self._taken and self._mesh.shape[x] > 1)
             for axis in self._without_taken(keyword, tuple(free)):
-                if axis in in_activations or not self._is_open(axis, keyword):
+                if (axis in in_activations and not self._is_shared(axis, keyword)) or not self._is_open(axis, keyword):
                     continue
                 wanted = (*self._chosen[keyword], axis)
                 if self._usable(keyword, wanted) == wanted:
@@ -230,9 +241,14 @@ class _Chooser:
     def _owner(self, axis: str) -> str | None:
         return next((keyword for keyword, axes in self._chosen.items() if axis in axes), None)
 
+    def _is_shared(self, axis: str, keyword: str) -> bool:
+        """Whether the batch has the axis, and the keyword may take it as well."""
+        owners = [other for other, axes in self._chosen.items() if axis in axes]
+        return self._keywords[keyword].shares_batch_axes and len(owners) == 1 and owners[0] in self._of_batch()
+
     def _is_open(self, axis: str, keyword: str) -> bool:
         """Whether no other keyword has the axis, or is going to by name."""
-        if axis in self._chosen[keyword]:
+        if axis in self._chosen[keyword] or self._is_shared(axis, keyword):
             return True
         is_named = any(axis in axes and not self._splits_a_weight(other) for other, axes in self._named.items())
         return self._owner(axis) is None and not is_named and axis not in self._taken
@@ -246,7 +262,7 @@ class _Chooser:
     def _without_taken(self, keyword: str, axes: AxisNames) -> AxisNames:
         """Those that the batch has are noted, since the keyword's weights are then stored split over them."""
         self._shared_with_batch[keyword] += tuple(axis for axis in axes if self._owner(axis) in self._of_batch())
-        return tuple(axis for axis in axes if self._owner(axis) is None)
+        return tuple(axis for axis in axes if self._owner(axis) is None or self._is_shared(axis, keyword))
 
     def _dividing(self, axes: AxisNames, size: int) -> AxisNames:
         """The most of the first `axes` that divide `size`."""
@@ -283,5 +299,5 @@ class _Chooser:
 
     def _size(self, name: str) -> int:
         """Where arrays differ, as two padded vocabularies may, their shards would not line up: nothing divides it."""
-        sizes = self._sizes(name)
-        return math.prod(sizes) if len(sizes) == 1 else 1
+        entries = (x.entries for array in self._arrays for x in array.dimensions if x.name == name)
+        return math.gcd(*entries) if len(self._sizes(name)) == 1 else 1

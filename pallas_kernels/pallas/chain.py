@@ -34,6 +34,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
 from pallas_kernels.core.backend import Backend
+from pallas_kernels.core.precision import SCALE_BLOCK
 from pallas_kernels.core.types import Index, Ref, ShapeAndDtype
 from pallas_kernels.pallas import chain_memory, spans, tiling
 from pallas_kernels.pallas.chain_memory import Buffers
@@ -44,7 +45,6 @@ from pallas_kernels.pallas.spans import Offsets, Spans
 from pallas_kernels.pallas.tiling import LANES
 
 T = TypeVar("T")
-SCALE_BLOCK = 128  # The side of the square of weights that share one of `Matrix.block_scales`.
 
 
 class Matrix(NamedTuple, Generic[T]):
@@ -499,7 +499,9 @@ def _scratch(
     chain: Chain, weights: Sequence[Sequence[Matrix[jax.Array]]], sizes: Buffers, column_shares: int
 ) -> _Scratch:
     def rows_ring(arrays: Mapping[str, ShapeAndDtype], shares: int) -> _Ring:
-        refs = {name: pltpu.VMEM((sizes.depth, sizes.rows, x.shape[1] // shares), x.dtype) for name, x in arrays.items()}
+        refs = {
+            name: pltpu.VMEM((sizes.depth, sizes.rows, x.shape[1] // shares), x.dtype) for name, x in arrays.items()
+        }
         return _Ring(refs, pltpu.SemaphoreType.DMA((sizes.depth,)))
 
     def weights_ring(stage: Stage, matrices: Sequence[Matrix[jax.Array]], slots: int) -> _Ring:

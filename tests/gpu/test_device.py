@@ -22,6 +22,7 @@ REAL_SIZES = [
     ("grouped_dense", (32768, 2048, 1024, 64), "bfloat16"),
     ("grouped_dense", (32768, 1024, 512, 256), "float32"),
     ("grouped_dense", (64, 2048, 1024, 32), "bfloat16"),
+    ("moe", (1024, 2048, 1024, 16, 4), "bfloat16"),
     ("matmul", (4096, 14336, 4096), "bfloat16"),
     ("matmul", (8192, 4096, 256), "float32"),
 ]

@@ -16,6 +16,8 @@ _STATIC_VALUES = {
     "scratch_bytes": (2**17, 2**30),
     "tail": ("bucket", "renormalize"),
     "k": (1, 130),
+    "gated_activation": (lambda gate, up: (jnp.clip(up, -7, 7) + 1) * jax.nn.gelu(jnp.minimum(gate, 7)),),
+    "activation": (jax.nn.relu, jax.nn.gelu),
 }
 _DTYPES = {Kind.FLOATS: jnp.float32, Kind.INTEGERS: jnp.int32, Kind.MASK: jnp.bool_, Kind.SCALAR: jnp.float32}
 _SAME_AXIS = {"all_tokens": "length", "all_keys": "keys"}  # On one device.

@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 import pallas_kernels as pk
+from pallas_kernels.core import chips
 from pallas_kernels.ops.registry import KERNELS
 from tests.helpers import every_kernel, every_tpu, training_step
 from tests.mosaic import options, tools
@@ -12,7 +13,6 @@ from tests.mosaic import options, tools
 pytestmark = pytest.mark.mosaic
 
 MOST_OPERATIONS = 40_000  # Users wait for the compiler too.
-_OVERSIZED = ("grouped_dense", "matmul")
 
 
 def verdicts(spec, calls, on, wrt=None):
@@ -35,24 +35,13 @@ def test_compiles_with_each_policy_and_option(spec, on):
     tools.assert_compiled(verdicts(spec, calls, on))
 
 
-class OversizedError(Exception):
-    pass
-
-
-_IS_OVERSIZED = pytest.mark.xfail(raises=OversizedError, strict=True, reason="its kernels unroll whole blocks")
-
-
-@pytest.mark.parametrize(
-    "spec", [pytest.param(x, id=name, marks=_IS_OVERSIZED if name in _OVERSIZED else ()) for name, x in KERNELS.items()]
-)
+@every_kernel
 def test_default_kernels_are_small_at_real_sizes(spec):
-    """It stops at the first that is too large, so it begins with the chips that have the most VMEM."""
-    for on, shape in itertools.product(("v6e", "v5e", "7x", "v5p"), reversed(spec.real_shapes)):
+    for on, shape in itertools.product(chips.TPUS, spec.real_shapes):
         found = verdicts(spec, {shape: spec.abstract_inputs(shape)}, on, spec.trained)
         tools.assert_compiled(found)
         for kernel in found[shape]:
-            if kernel.size.operations > MOST_OPERATIONS:
-                raise OversizedError(f"{shape} on {on}: {kernel.size}. Its largest line is {kernel.size.lines[0]}.")
+            assert kernel.size.operations <= MOST_OPERATIONS, f"{shape} on {on}: {kernel.size}"
 
 
 def test_attentions_largest_default_kernels_are_small():

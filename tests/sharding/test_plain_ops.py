@@ -511,7 +511,7 @@ def experts_step(layer, x):
     return jax.value_and_grad(loss, (0, 1))(layer, x)
 
 
-FSDP_INIT = nnx.with_partitioning(nnx.initializers.lecun_normal(batch_axis=0), ("b", "a", None))
+FSDP_INIT = nnx.with_partitioning(nnx.initializers.lecun_normal(batch_axis=0), (None, "a", "b"))
 # The axis type, the layer's options and the declaration.
 EXPERT_LAYOUTS = {
     "declared": (AUTO, {}, {"batch_axis": "a", "expert_axis": "b", "tensor_axis": "c"}),
@@ -530,7 +530,7 @@ def test_a_mixture_of_experts(name):
         args = experts(**options), put(HEAD["hidden"], "a")
         assert_close(jax.jit(experts_step)(*args), expected)
         names = [name for name, _ in collectives(experts_step, *args)]
-    assert names.count("reduce_scatter") == (0 if name == "declared" else 3)
+    assert names.count("reduce_scatter") == (3 if "FSDP" in name else 0)
 
 
 def test_a_flax_parameter_stands_for_its_array():

@@ -14,7 +14,7 @@ from pallas_kernels.core import arguments
 from pallas_kernels.core import backend as backends
 from pallas_kernels.core.backend import Implementation
 from pallas_kernels.core.op import AnyOp, declares, resolve_policy
-from pallas_kernels.core.precision import BF16, PRESETS, PrecisionPolicy
+from pallas_kernels.core.precision import BF16, PRESETS, SCALE_BLOCK, PrecisionPolicy
 from pallas_kernels.core.types import ShapeAndDtype
 from pallas_kernels.ops.grouped import groups, quantized, vjp
 from pallas_kernels.ops.grouped.config import GroupedConfig
@@ -168,7 +168,9 @@ def resolved_policy(
     return policy
 
 
-def operands_of(x: jax.Array, weights: jax.Array, bias: jax.Array | None, scales: jax.Array | None) -> Operands[jax.Array]:
+def operands_of(
+    x: jax.Array, weights: jax.Array, bias: jax.Array | None, scales: jax.Array | None
+) -> Operands[jax.Array]:
     if scales is not None and quantized.is_by_block(weights, scales):
         return Operands(x, weights, bias, block_scales=scales)
     return Operands(x, weights, bias, scales)
@@ -183,7 +185,7 @@ def checked_weights(name: str, weights: ArrayLike | QuantizedWeights) -> tuple[j
     if values.dtype not in (jnp.int8, jnp.float8_e4m3fn):
         raise TypeError(f"{name}.values: expected int8 or float8_e4m3fn, got {values.dtype}")
     one_per_channel = (*values.shape[:-2], 1, *values.shape[-1:])
-    one_per_block = (*values.shape[:-2], *(pl.cdiv(size, quantized.SCALE_BLOCK) for size in values.shape[-2:]))
+    one_per_block = (*values.shape[:-2], *(pl.cdiv(size, SCALE_BLOCK) for size in values.shape[-2:]))
     return values, arguments.shaped(f"{name}.scales", scales, one_per_channel, one_per_block)
 
 
@@ -255,7 +257,9 @@ def _flattened(plan: Plan, operands: Operands[jax.Array]) -> Operands[jax.Array]
     m, k, _, _ = _flat_sizes(operands)
     flat = with_flat_weights(plan, operands)._replace(x=kernels_for(plan.backend).loadable(operands.x.reshape(m, k)))
     if k == 0:  # An empty sum becomes a sum of one zero, to which the bias is still added.
-        return flat._replace(x=jnp.pad(flat.x, ((0, 0), (0, 1))), weights=jnp.pad(flat.weights, ((0, 0), (0, 1), (0, 0))))
+        return flat._replace(
+            x=jnp.pad(flat.x, ((0, 0), (0, 1))), weights=jnp.pad(flat.weights, ((0, 0), (0, 1), (0, 0)))
+        )
     return flat
 
 

@@ -30,9 +30,9 @@ from pallas_kernels.ops.grouped import gpu_pipeline
 from pallas_kernels.ops.grouped.gpu_pipeline import SWIZZLE_COLUMNS, TK, TM, Gemm, Task, Tasks, tile_coordinates
 from pallas_kernels.ops.grouped.gpu_store import ALL_COPY_HEIGHTS, WGMMA_ROWS, Destination
 from pallas_kernels.ops.grouped.groups import GpuRowTile, Groups, gpu_row_tiles
-from pallas_kernels.pallas.copies import align_down
 from pallas_kernels.ops.grouped.plan import Operands, ParameterGradients, Plan, product_sizes
 from pallas_kernels.pallas import tiling
+from pallas_kernels.pallas.copies import align_down
 from pallas_kernels.pallas.loops import tile_slice
 
 _COPY_ALIGNMENT = 8  # A swizzled copy starts at a multiple of this many rows.

@@ -12,11 +12,10 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.core import arguments
 from pallas_kernels.core.op import standard_promotion
-from pallas_kernels.core.precision import FP8, INT8, PrecisionPolicy
+from pallas_kernels.core.precision import FP8, INT8, SCALE_BLOCK, PrecisionPolicy
 from pallas_kernels.core.types import MeshAxis, Shape, ShapeAndDtype
 from pallas_kernels.numerics import elementary
 from pallas_kernels.pallas import tiling
-from pallas_kernels.pallas.chain import SCALE_BLOCK
 
 MX_BLOCK = 32  # The elements that share a scale, in the OCP's MX specification.
 

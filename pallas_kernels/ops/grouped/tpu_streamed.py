@@ -43,7 +43,9 @@ def _chain(
     def multiply(window: Window, weights: Sequence[jax.Array]) -> jax.Array:
         x_absmax = None
         if plan.policy.scaling == "channel" and not transposed:
-            x_absmax = window.whole("x_absmax")[:, :1] if "x_absmax" in inputs else quantized.absmax(window.whole("x"), 1)
+            x_absmax = (
+                window.whole("x_absmax")[:, :1] if "x_absmax" in inputs else quantized.absmax(window.whole("x"), 1)
+            )
         return tile_product(plan, window.k_tile("x"), weights[0], x_absmax, transposed)
 
     def finish(_: Window, total: jax.Array, matrices: Sequence[Matrix[jax.Array]]) -> dict[str, jax.Array]:

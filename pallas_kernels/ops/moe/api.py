@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_kernels.core import arguments, chips
+from pallas_kernels.core import arguments, chips, gathered
 from pallas_kernels.core.backend import Implementation
 from pallas_kernels.core.op import declares, resolve_policy
 from pallas_kernels.core.precision import BF16, PRESETS, PrecisionPolicy
@@ -101,7 +101,7 @@ def moe_shard(
         raise ValueError(f"x: expected shape [..., D] with D at least 1, got {x.shape}")
     matrices = _checked_matrices(x.shape[-1], Three(gate, up, down), Three(gate_bias, up_bias, down_bias))
     where = None if where is None else arguments.mask("where", where, x.shape[:-1])
-    choices = _checked_choices(choices, x, where, len(matrices.gate.weights))
+    choices = _checked_choices(choices, x, where, len(matrices.gate.weights) * lax.axis_size(split.experts))
     weights = arguments.shaped("weights", arguments.floats("weights", weights), choices.shape)
     for name, function in (("activation", activation), ("gated_activation", gated_activation or activation)):
         if not callable(function):
@@ -114,6 +114,7 @@ def moe_shard(
         policy = grouped.resolved_policy(moe, policy, x, gate)
     else:
         policy = resolve_policy(moe, policy, x.dtype, *(each.weights.dtype for each in matrices))
+    matrices = Three(*(each._replace(weights=gathered.narrowed(each.weights, policy)) for each in matrices))
     _, rows = layer.buffer_rows(choices.size, len(matrices.gate.weights), split)
     products = _product_plans(x, max(rows, 1), matrices, split, policy, implementation, config)
     gated = gated_activation or Gated(activation)
@@ -141,7 +142,9 @@ def _checked_matrices(features: int, given: Three[Weights], biases: Three[ArrayL
     def kind(values: jax.Array, scales: jax.Array | None) -> str:
         if scales is None:
             return "float weights"
-        return f"{values.dtype} with {'block' if QuantizedWeights(values, scales).has_block_scales else 'channel'} scales"
+        return (
+            f"{values.dtype} with {'block' if QuantizedWeights(values, scales).has_block_scales else 'channel'} scales"
+        )
 
     matrices = []
     for name, (values, scales), shape, bias in zip(given._fields, checked, shapes, biases, strict=True):
@@ -175,7 +178,9 @@ def _product_plans(
     config: GroupedConfig | None,
 ) -> Three[grouped_plan.Plan]:
     inner = plan.inner_dtype(policy)
-    outer = jnp.bfloat16 if policy.output_dtype == jnp.bfloat16 else jnp.float32
+    # An expert's output, and its cotangent, may be rounded as a product's operand is. A bias's gradient has no product.
+    is_rounded = inner == policy.output_dtype and matrices.down.bias is None
+    outer = inner if is_rounded else jnp.float32
     by_columns, by_rows = grouped_plan.Split(columns=split.features), grouped_plan.Split(contraction=split.features)
 
     def one(
@@ -183,7 +188,9 @@ def _product_plans(
     ) -> grouped_plan.Plan:
         lhs = jax.ShapeDtypeStruct((rows, operands.weights.shape[1]), dtype)
         own_policy = policy.with_output(output)
-        return grouped.plan_for(grouped.grouped_dense, operands._replace(x=lhs), own_policy, implementation, config, axes)  # type: ignore[arg-type]
+        return grouped.plan_for(
+            moe, operands._replace(x=lhs), own_policy, implementation, config, axes
+        )  # type: ignore[arg-type]
 
     row_dtype = plan.row_dtype(policy, x.dtype)
     return Three(

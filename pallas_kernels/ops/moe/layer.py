@@ -14,7 +14,7 @@ from pallas_kernels.ops.moe.plan import Matrices, Plan, Split, row_dtype
 
 def buffer_rows(choices: int, own_experts: int, split: Split) -> tuple[int, int]:
     """The rows of a device's sorted tokens, and of what its experts may get: all those of all the senders."""
-    devices = lax.axis_size(split.exchanged) if split.exchanged else 1
+    devices = lax.axis_size(split.exchanged)
     rows = dispatch.most_rows(choices, devices * own_experts)
     return rows, devices * rows
 
@@ -35,13 +35,13 @@ def apply(
     choices, weights = choices.reshape(-1, k), weights.reshape(-1, k).astype(jnp.float32)
     is_kept = jnp.ones((len(choices), 1), bool) if where is None else where.reshape(-1, 1)
 
-    all_experts = own_experts * (lax.axis_size(plan.split.experts) if plan.split.experts else 1)
+    all_experts = own_experts * lax.axis_size(plan.split.experts)
     choices = choices if choices.dtype.itemsize >= 4 else choices.astype(jnp.int32)
     is_valid = (choices >= 0) & (choices < all_experts)
     # A traced mistake cannot raise. As a factor, the NaN reaches the token's gradients too.
     spoiler = jnp.where(is_kept & ~is_valid.all(axis=1, keepdims=True), jnp.float32(jnp.nan), jnp.float32(1))
     choices, experts = _within_reach(choices.astype(jnp.int32), is_kept & is_valid, own_experts, plan.split)
-    weights = jnp.where(choices < experts, weights, 0)
+    weights = jnp.where(choices < experts, weights * spoiler, 0)
 
     # The copies that devices make are float32 here, so their gradients are summed in that.
     tokens = x.reshape(-1, x.shape[-1]).astype(jnp.float32)

@@ -33,7 +33,11 @@ def moe(
     choices = jnp.asarray(choices, jnp.int32)
     if where is not None:
         is_kept = jnp.asarray(where)[..., None]
-        x, weights, choices = jnp.where(is_kept, x, 0), jnp.where(is_kept, weights, 0), jnp.where(is_kept, choices, len(gate))
+        x, weights, choices = (
+            jnp.where(is_kept, x, 0),
+            jnp.where(is_kept, weights, 0),
+            jnp.where(is_kept, choices, len(gate)),
+        )
     by_expert = jnp.argsort(choices.ravel())
     sizes = jnp.sum(choices.ravel()[:, None] == jnp.arange(len(gate)), axis=0)
     rows = x.reshape(-1, x.shape[-1])[by_expert // choices.shape[-1]]

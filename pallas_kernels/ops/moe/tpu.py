@@ -31,7 +31,7 @@ _ELEMENTWISE = frozenset(
     """
     abs add add_any and broadcast_in_dim convert_element_type custom_jvp_call div eq erf exp exp2 ge gt integer_pow jit
     le log log1p logistic lt max min mul ne neg not or rsqrt select_n sign sqrt square stop_gradient sub tanh
-    """.split()  # noqa: SIM905
+    """.split()
 )
 
 
@@ -108,9 +108,13 @@ def forward(plan: Plan, rows: jax.Array, matrices: Matrices, with_down: bool) ->
     inner = jax.ShapeDtypeStruct((len(rows), hidden_features), plan.inner_dtype)
     saved = {"gate": inner, "up": inner} if plan.is_trained else {}
     if not with_down:
-        return _chain(plan, "moe_gate_up", [gate_and_up], inputs={"rows": rows}, outputs=saved | {"hidden": inner}, kept={})
+        return _chain(
+            plan, "moe_gate_up", [gate_and_up], inputs={"rows": rows}, outputs=saved | {"hidden": inner}, kept={}
+        )
     outputs = saved | {"out": jax.ShapeDtypeStruct(rows.shape, plan.outer_dtype)}
-    return _chain(plan, "moe_forward", [gate_and_up, down], inputs={"rows": rows}, outputs=outputs, kept={"hidden": inner})
+    return _chain(
+        plan, "moe_forward", [gate_and_up, down], inputs={"rows": rows}, outputs=outputs, kept={"hidden": inner}
+    )
 
 
 def backward(plan: Plan, inputs: Mapping[str, jax.Array], matrices: Matrices, d_rows_dtype: DTypeLike) -> Chain:

@@ -67,7 +67,9 @@ def _backward(plan: Plan, inputs: Inputs, saved: Saved, d_out: Float[Array, "M D
             return Operands(None, None)
         given = None if wanted.weights is None else x
         has_bias = wanted.bias is not None
-        return Operands(None, *grouped.parameter_gradients(plan.products[which], given, d_product, groups, wanted.weights, has_bias))
+        return Operands(
+            None, *grouped.parameter_gradients(plan.products[which], given, d_product, groups, wanted.weights, has_bias)
+        )
 
     pairs = (rows, found["d_gate"]), (rows, found["d_up"]), (found["hidden"], d_out)
     return found["d_rows"], Three(*(of_matrix(which, *pair) for which, pair in enumerate(pairs))), None
@@ -97,7 +99,9 @@ def _unfused_gradients(plan: Plan, inputs: Inputs, d_out: jax.Array) -> PyTree:
     trained = Three(*(Operands(None, None if _is_quantised(matrices) else x.weights, x.bias) for x in matrices))
 
     def unfused(rows: jax.Array, trained: Matrices) -> jax.Array:
-        merged = jax.tree.map(lambda new, old: old if new is None else new, trained, matrices, is_leaf=lambda x: x is None)
+        merged = jax.tree.map(
+            lambda new, old: old if new is None else new, trained, matrices, is_leaf=lambda x: x is None
+        )
         return products.experts(plan, rows, merged, sizes)
 
     _, pull_back = jax.vjp(unfused, rows, trained)

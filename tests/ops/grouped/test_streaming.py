@@ -36,7 +36,9 @@ def test_the_example_of_spans():
 @pytest.mark.parametrize("config", [TILES, ONE_TILE, None], ids=["tiles", "one tile", "default"])
 def test_all_three_products_stream(config):
     step = training_step(SPEC, SPEC.abstract_inputs(SHAPE), config=config, implementation="tpu")
-    assert [max(x.params["grid_mapping"].grid) for x in equations(*step) if x.primitive.name == "pallas_call"] == [1] * 3
+    assert [max(x.params["grid_mapping"].grid) for x in equations(*step) if x.primitive.name == "pallas_call"] == [
+        1
+    ] * 3
 
 
 @pytest.mark.parametrize("config", [TILES, ONE_TILE], ids=["tiles", "one tile"])
@@ -66,7 +68,9 @@ def test_nan_elsewhere_reaches_nothing_and_impossible_sizes_spoil_all():
     step, clean = training_step(SPEC, inputs_with([30, 0, 41, 0]), implementation="interpret", config=TILES)
     step, cotangent = jax.jit(step), jnp.ones((150, 384))
     dirty = clean | {"x": clean["x"].at[71:].set(np.nan), "kernel": clean["kernel"].at[1::2].set(np.nan)}
-    assert jax.tree.all(jax.tree.map(jnp.array_equal, step(dirty, cotangent.at[71:].set(np.nan)), step(clean, cotangent)))
+    assert jax.tree.all(
+        jax.tree.map(jnp.array_equal, step(dirty, cotangent.at[71:].set(np.nan)), step(clean, cotangent))
+    )
     spoiled = step(clean | {"group_sizes": np.int32([100, 51, 0, 0])}, cotangent)
     assert all(jnp.isnan(x).all() for x in jax.tree.leaves(spoiled))
 
@@ -92,5 +96,7 @@ def test_weight_only_quantisation_is_that_of_the_dequantised_weights(implementat
     kernel = inputs.pop("kernel") * np.geomspace(1, 30, shape[2], dtype=np.float32)
     weights = pk.quantize(kernel, made_by, by_block=by_block)
     assert jnp.linalg.norm(weights.dequantize() - kernel) < 0.03 * jnp.linalg.norm(kernel)
-    op = functools.partial(pk.grouped_dense, kernel=weights, policy=pk.BF16, implementation=implementation, config=TILES)
+    op = functools.partial(
+        pk.grouped_dense, kernel=weights, policy=pk.BF16, implementation=implementation, config=TILES
+    )
     testing.assert_matches(op, functools.partial(SPEC.reference, kernel=weights.dequantize()), inputs, policy=pk.BF16)
