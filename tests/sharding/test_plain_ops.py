@@ -153,7 +153,7 @@ LAYOUTS = {
         pk.attention,
         heads(2, 2, 1) | {"query": normal(1, 2, 2, 4), "bias": normal(2, 8), "is_causal": False},
         {"bias": P("a"), "key": P(None, "a")},
-        P(None, "a"),
+        P(None, "a", None, None),
     ),
     "no batch axis": (pk.attention, heads(4, 2), {"query": P("a", "b")}, P("a", "b", None)),
     "three leading axes": (pk.jsd, LOGITS, {"student_logits": P("a", "b", "c")}, P("a", "b", "c")),

@@ -172,7 +172,7 @@ def test_replicated_arrays_on_explicit_axes(spec):
         ({"mesh": None}, "mesh: "),
         ({"row_axis": "a", "class_axis": "a"}, "class_axis: .*Give 'a' to only one"),
         ({"row_axis": "z"}, "row_axis: .*got 'z'"),
-        ({"row_axis": ("a", "b")}, r"divides.*\[6\]"),
+        ({"row_axis": ("a", "b")}, "divides.*'rows': 6"),
     ],
 )
 def test_bad_argument(keywords, message):
