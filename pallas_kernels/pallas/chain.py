@@ -39,8 +39,9 @@ from pallas_kernels.core.types import Index, Ref, ShapeAndDtype
 from pallas_kernels.pallas import chain_memory, spans, tiling
 from pallas_kernels.pallas.chain_memory import Buffers
 from pallas_kernels.pallas.copies import ROW_ALIGNMENT, Action, align_down, align_up, aligned, copy, copy_rows, slot_of
-from pallas_kernels.pallas.launch import launch
+from pallas_kernels.pallas.launch import in_space, launch
 from pallas_kernels.pallas.loops import loop
+from pallas_kernels.pallas.row_gather import RowGather
 from pallas_kernels.pallas.spans import Offsets, Spans
 from pallas_kernels.pallas.tiling import LANES
 
@@ -136,6 +137,7 @@ class Chain:
       heights: of the slices, as `spans.for_each_slice` takes them.
       fill: what the rows of no group get. None leaves them unwritten, and then each group must begin and end on a
         multiple of 16 rows. Otherwise there must be one stage and one output.
+      gathered: where the rows of the kept array called "rows" come from, if there is one.
     """
 
     name: str
@@ -147,10 +149,11 @@ class Chain:
     most_rows: int
     heights: tuple[int, ...]
     fill: Float[Array, ""] | None = None
+    gathered: RowGather | None = None
 
     @property
     def m(self) -> int:
-        return next(iter(self.inputs.values())).shape[0]
+        return next(iter(self.outputs.values())).shape[0]
 
 
 class _Table(NamedTuple):
@@ -158,6 +161,7 @@ class _Table(NamedTuple):
     own_rows: Ref  # Core c writes the rows from `own_rows[c]` up to `own_rows[c + 1]`.
     grouped_rows: Ref  # The first row of any group, and one past the last.
     fill: Ref | None
+    index: Ref | None  # `RowGather.index`
 
 
 class _Ring(NamedTuple):
@@ -172,6 +176,7 @@ class _Scratch(NamedTuple):
     weights: Sequence[_Ring]  # For each stage, as is the next.
     partial_sums: Sequence[Ref | None]
     carried: Ref | None  # [16, n]: the block of rows that the last span left unfinished.
+    staging: Ref | None  # For `RowGather`.
 
 
 class _WeightStream:
@@ -266,12 +271,14 @@ class _Step:
         table: _Table,
         inputs: Mapping[str, Ref],
         weights: Sequence[Sequence[Matrix[Ref]]],
+        words: Ref | None,
         outputs: Mapping[str, Ref],
         scratch: _Scratch,
     ) -> None:
         self._chain = chain
         self._table = table
         self._inputs = inputs
+        self._gather = None if words is None else RowGather(words, table.index)  # type: ignore[arg-type]
         self._scratch = scratch
         self._share = pl.program_id(0)
         self._first = table.spans.bounds[self._share]
@@ -311,6 +318,10 @@ class _Step:
         top, start, stop = self._rows(span)
         outputs = self._buffers(self._scratch.outputs, span)
         refs = {**self._buffers(self._scratch.inputs, span), **self._scratch.kept, **outputs}
+        if (gather := self._gather) is not None:
+            staging = self._scratch.staging
+            unit = self._chain.heights[-1:]
+            spans.for_each_slice(stop - top, unit, lambda rows: gather.fill(refs["rows"], rows, top + rows.start, staging))
         for stage, stream, sums in zip(self._chain.stages, self._streams, self._scratch.partial_sums, strict=True):
             loop(stream.tiles, functools.partial(self._one_tile, stage, stream, sums, refs, span, stop - top))
         if self._scratch.carried is not None:
@@ -428,6 +439,7 @@ def _buffers(chain: Chain, column_shares: int) -> Buffers | None:
         [stage.footprint(column_shares) for stage in chain.stages],
         copied_row_bytes=row_bytes(chain.inputs) + row_bytes(chain.outputs) // column_shares,
         kept_row_bytes=row_bytes(chain.kept),
+        resident_bytes=0 if chain.gathered is None else tiling.nbytes(chain.gathered.words),
         most_rows=min(chain.most_rows, chain.m),
         unit=chain.heights[-1],
     )
@@ -466,9 +478,12 @@ def run(chain: Chain, offsets: Offsets) -> dict[str, jax.Array]:
         own_rows=jnp.stack([jnp.int32(x) for x in (0, cut, m) if x is not None]),
         grouped_rows=jnp.stack([offsets[0], offsets[-1]]),
         fill=None if chain.fill is None else chain.fill[None],
+        index=None if chain.gathered is None else chain.gathered.index,
     )
     weights = [[_with_flat_block_scales(x) for x in stage.matrices] for stage in chain.stages]
-    inputs, outputs = [dict(chain.inputs), weights], [dict(chain.outputs)]
+    words = None if chain.gathered is None else chain.gathered.words
+    in_hbm, outputs = [dict(chain.inputs), weights], [dict(chain.outputs)]
+    inputs = [*in_hbm, words]
     flops = sum(2 * m * math.prod(stage.k_and_n) * len(stage.matrices) for stage in chain.stages)
     (results,) = launch(
         lambda *refs: _Step(chain, column_shares, *refs).run(),
@@ -478,8 +493,8 @@ def run(chain: Chain, offsets: Offsets) -> dict[str, jax.Array]:
         backend=chain.backend,
         grid=(row_shares, column_shares),
         semantics=("parallel", "parallel"),
-        in_specs=jax.tree.map(lambda _: pl.BlockSpec(memory_space=pl.ANY), inputs),
-        out_specs=jax.tree.map(lambda _: pl.BlockSpec(memory_space=pl.ANY), outputs),
+        in_specs=[*in_space(pl.ANY, in_hbm), in_space(pltpu.VMEM, words)],
+        out_specs=in_space(pl.ANY, outputs),
         tables=table,
         scratch=[_scratch(chain, weights, sizes, column_shares)],
         cost=pl.CostEstimate(flops=flops, transcendentals=0, bytes_accessed=tiling.nbytes(inputs, outputs)),
@@ -529,4 +544,5 @@ def _scratch(
         weights=list(map(weights_ring, chain.stages, weights, sizes.slots)),
         partial_sums=list(map(partial_sums, chain.stages)),
         carried=None if chain.fill is None else pltpu.VMEM((ROW_ALIGNMENT, own_columns), jnp.float32),
+        staging=None if chain.gathered is None else chain.gathered.staging(chain.heights[-1]),
     )

@@ -71,6 +71,11 @@ def launch(
     return vma.vary_over(run(*vma.as_invariant(operands)), vma.varying_axes(operands))
 
 
+def in_space(space: object, arrays: PyTree) -> PyTree:
+    """The specs of arrays that a kernel gets whole. `pl.ANY` leaves them in HBM."""
+    return jax.tree.map(lambda _: pl.BlockSpec(memory_space=space), arrays)
+
+
 def for_aliasing(x: jax.Array, block_shape: Sequence[int], backend: Backend) -> jax.Array:
     """`x`, as an input that an output with these blocks will overwrite. Slice that output back to the shape of `x`.
 

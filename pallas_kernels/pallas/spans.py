@@ -121,7 +121,7 @@ def _spans(
 
 
 def for_each_slice(rows: jax.Array, heights: Sequence[int], body: Callable[[pl.Slice], None]) -> None:
-    """Covers a buffer's first `rows` with slices, the tallest `heights` first. Each height is twice the next, or more.
+    """Covers a buffer's first `rows` with slices, the tallest `heights` first. All are multiples of the last.
 
     Each slice must fill and drain the units, so tall ones are cheaper. Short ones waste less beyond the last row.
     """

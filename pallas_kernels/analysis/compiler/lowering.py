@@ -22,4 +22,5 @@ def lower(fn: Callable[..., PyTree], *args: PyTree, on: str, export: bool = True
         jitted = jax.jit(fn)
         jitted.trace(*args).lower(lowering_platforms=(platform,))
         if export:
-            jax.export.export(jitted, platforms=[platform])(*args)
+            unstable = jax.export.DisabledSafetyCheck.custom_call("ragged_all_to_all")  # Nothing is stored.
+            jax.export.export(jitted, platforms=[platform], disabled_checks=[unstable])(*args)

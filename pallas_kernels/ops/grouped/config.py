@@ -76,7 +76,8 @@ _MAX_WEIGHT_TILE_BYTES = 16 * MIB
 _RESERVED_TM = 512
 _RESERVED_TN = 1024
 _MAX_STREAMED_TK = 4096
-_MAX_DKERNEL_TK = 2048  # Keeps dkernel's tile near square, which reads x and d_out the fewest times.
+_MAX_DKERNEL_TN = 2048  # Keeps dkernel's block near square, which reads x and d_out the fewest times.
+_MAX_DKERNEL_TK = 4096
 
 
 def tpu_default(m: int, x: ShapeAndDtype, kernel: ShapeAndDtype, policy: PrecisionPolicy, chip: Chip) -> GroupedConfig:
@@ -216,17 +217,17 @@ def _choose_dkernel_tk_and_tn(
         divisor = chain_memory.contraction_tile(size, most)
         return divisor if divisor and 2 * divisor >= min(size, most) else tiling.even_tile(size, most)
 
-    tk = tile(k, _MAX_DKERNEL_TK)
+    tn = tile(n, _MAX_DKERNEL_TN)
 
-    def vmem_bytes(tn: int) -> int:
+    def vmem_bytes(tk: int) -> int:
         row_blocks = _BUFFERS * tm * (tk * x_bytes + tn * d_out_bytes)
         sums = _BUFFERS * tk * tn * _F32_BYTES  # In float32; or in bfloat16, beside an accumulator.
         return row_blocks + sums + DKERNEL_LIVE_BYTES * (1 if policy.dot == "bf16" else 2)
 
-    max_tn = _MAX_TN
-    while max_tn > LANES and vmem_bytes(tile(n, max_tn)) > chip.vmem_budget:
-        max_tn -= LANES
-    return tk, tile(n, max_tn)
+    max_tk = _MAX_DKERNEL_TK
+    while max_tk > LANES and vmem_bytes(tile(k, max_tk)) > chip.vmem_budget:
+        max_tk -= LANES
+    return tile(k, max_tk), tn
 
 
 def dkernel_slice_rows(tm: int, policy: PrecisionPolicy, chip: Chip) -> tuple[int, ...]:

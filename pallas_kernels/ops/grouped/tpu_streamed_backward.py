@@ -29,7 +29,7 @@ from pallas_kernels.ops.grouped.plan import ParameterGradients, Plan
 from pallas_kernels.ops.grouped.tpu_sums import Sums
 from pallas_kernels.pallas import spans, tiling
 from pallas_kernels.pallas.copies import ROW_ALIGNMENT, Action, align_down, align_up, copy, copy_rows, slot_of
-from pallas_kernels.pallas.launch import launch
+from pallas_kernels.pallas.launch import in_space, launch
 from pallas_kernels.pallas.loops import loop, tile_slice
 from pallas_kernels.pallas.spans import Spans
 from pallas_kernels.pallas.tiling import LANES
@@ -190,8 +190,8 @@ def parameter_gradients(
         backend=plan.backend,
         grid=(chip.info.num_cores,),
         semantics=("parallel",),
-        in_specs=jax.tree.map(lambda _: pl.BlockSpec(memory_space=pl.ANY), inputs),
-        out_specs=jax.tree.map(lambda _: pl.BlockSpec(memory_space=pl.ANY), outputs),
+        in_specs=in_space(pl.ANY, inputs),
+        out_specs=in_space(pl.ANY, outputs),
         tables=_Table(table, groups.fill_value()[None]),
         scratch=[scratch],
         cost=pl.CostEstimate(flops=2 * m * k * n, transcendentals=0, bytes_accessed=tiling.nbytes(inputs, outputs)),

@@ -49,7 +49,7 @@ def _fold_slices(
         return body(carry, first_row, is_own)
 
     num_slices = pl.cdiv(row_end - row_start, jnp.int32(slice_rows))
-    return lax.fori_loop(jnp.int32(0), num_slices, step, initial)
+    return lax.fori_loop(jnp.zeros_like(num_slices), num_slices, step, initial)
 
 
 def grouped_matmul(
@@ -85,7 +85,8 @@ def grouped_matmul(
 
     out = jnp.full((padded_m, n), groups.fill_value(), jnp.float32)
     out = vma.vary_over(out, vma.varying_axes(x))
-    out = lax.fori_loop(jnp.int32(0), has_rows.sum(dtype=jnp.int32), write_group, out)
+    num_used = has_rows.sum(dtype=jnp.int32)
+    out = lax.fori_loop(jnp.zeros_like(num_used), num_used, write_group, out)
     return out[:m].astype(dtype)
 
 

@@ -67,7 +67,7 @@ def _take(x: jax.Array, index: jax.Array) -> jax.Array:
     return x.at[index].get(mode="fill", fill_value=0)
 
 
-def _token_of_row(order: Order) -> Int[Array, " M"]:
+def token_of_row(order: Order) -> Int[Array, " M"]:
     return order.choice_of_row // order.row_of_choice.shape[1]
 
 
@@ -80,7 +80,7 @@ def _rows_of_each_choice(rows: jax.Array, order: Order) -> list[Float[Array, "T 
 @standard_promotion
 def dispatch(dtype: DTypeLike, tokens: Float[Array, "T D"], order: Order) -> Float[Array, "M D"]:
     """The rows, in `dtype`. `tokens` is float32, so that its gradient is summed in that."""
-    return _take(tokens.astype(dtype), _token_of_row(order))
+    return _take(tokens.astype(dtype), token_of_row(order))
 
 
 @standard_promotion
@@ -102,7 +102,7 @@ def combine(rows: Float[Array, "M D"], weights: Float[Array, "T k"], order: Orde
 @standard_promotion
 def _combine_bwd(saved: tuple[jax.Array, jax.Array, Order], d_out: jax.Array) -> tuple[jax.Array, jax.Array, None]:
     rows, weights, order = saved
-    d_rows = _take(weights.ravel(), order.choice_of_row)[:, None] * _take(d_out, _token_of_row(order))
+    d_rows = _take(weights.ravel(), order.choice_of_row)[:, None] * _take(d_out, token_of_row(order))
     d_weights = jnp.stack([(own * d_out).sum(axis=1) for own in _rows_of_each_choice(rows, order)], axis=1)
     return d_rows.astype(rows.dtype), d_weights, None
 

@@ -82,14 +82,18 @@ def _through_the_experts(
     order: dispatch.Order,
     matrices: Matrices,
 ) -> Float[Array, "T D"]:
-    experts = vjp.experts if plan.is_fused else products.experts
-    rows = dispatch.dispatch(row_dtype(plan.policy, x_dtype), tokens, order)
+    def experts(inputs: vjp.Inputs) -> jax.Array:
+        return vjp.experts(plan, inputs) if plan.is_fused else products.experts(plan, *inputs[:3])
+
+    dtype = row_dtype(plan.policy, x_dtype)
+    rows = dispatch.dispatch(dtype, tokens, order)
     if not plan.split.exchanged:
-        return dispatch.combine(experts(plan, rows, matrices, order.sizes), weights, order)
+        source = tokens.astype(dtype), dispatch.token_of_row(order)
+        return dispatch.combine(experts(vjp.Inputs(rows, matrices, order.sizes, source)), weights, order)
 
     link = exchange.Link(plan.split.exchanged, plan.has_ragged_exchange)
     sent, received = buffer_rows(weights.size, len(matrices.gate.weights), plan.split)
     there, back, own_sizes = exchange.routes(order.sizes, link.axes)
     rows = exchange.exchange(link, (sent, received), rows, there, back)
-    rows = experts(plan, rows, matrices, own_sizes)
+    rows = experts(vjp.Inputs(rows, matrices, own_sizes))
     return dispatch.combine(exchange.exchange(link, (received, sent), rows, back, there), weights, order)

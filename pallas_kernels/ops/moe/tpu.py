@@ -6,6 +6,7 @@
 The activation runs on the float32 sums. In the forward pass the hidden features never leave VMEM.
 """
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
@@ -23,6 +24,7 @@ from pallas_kernels.ops.moe import products
 from pallas_kernels.ops.moe.plan import GatedActivation, Matrices, Plan
 from pallas_kernels.pallas import chain_memory
 from pallas_kernels.pallas.chain import Chain, Matrix, Stage, Window
+from pallas_kernels.pallas.row_gather import RowGather
 from pallas_kernels.pallas.tiling import LANES, SUBLANES
 
 _MOST_WEIGHTS = chain_memory.MOST_WEIGHTS // 2  # In the tiles of one stage.
@@ -71,7 +73,7 @@ def _tiles(plan: Plan, matrices: int, k: int, n: int, most_tk: int, most_tn: int
 
 def _chain(plan: Plan, name: str, stages: Sequence[Stage], **arrays: Mapping[str, ShapeAndDtype]) -> Chain:
     config = plan.products.gate.config
-    heights = chain_memory.slice_heights(config.compute_m, plan.policy)
+    heights = chain_memory.slice_heights(config.compute_m, plan.policy, plan.backend.chip)
     return Chain(name, plan.backend, tuple(stages), most_rows=config.m, heights=heights, **arrays)  # type: ignore[arg-type]
 
 
@@ -117,6 +119,12 @@ def forward(plan: Plan, rows: jax.Array, matrices: Matrices, with_down: bool) ->
     )
 
 
+def gathering(kernel: Chain, tokens: jax.Array, token_of_row: jax.Array) -> Chain:
+    """A forward kernel that takes its rows from the tokens, which saves writing them to HBM and reading them back."""
+    gather = RowGather.of(tokens, token_of_row, overhang=kernel.heights[-1])
+    return dataclasses.replace(kernel, inputs={}, kept={**kernel.kept, **kernel.inputs}, gathered=gather)
+
+
 def backward(plan: Plan, inputs: Mapping[str, jax.Array], matrices: Matrices, d_rows_dtype: DTypeLike) -> Chain:
     """From "d_out", "gate" and "up" to `products.hidden_gradients`, and to "d_rows"."""
     inward, outward = plan.products.gate.config, plan.products.down.config
@@ -143,4 +151,8 @@ def backward(plan: Plan, inputs: Mapping[str, jax.Array], matrices: Matrices, d_
     inner = jax.ShapeDtypeStruct(inputs["gate"].shape, plan.inner_dtype)
     outputs = dict.fromkeys(("hidden", "d_gate", "d_up"), inner)
     outputs["d_rows"] = jax.ShapeDtypeStruct(inputs["d_out"].shape, d_rows_dtype)
-    return _chain(plan, "moe_backward", [through_down, through_gate_and_up], inputs=inputs, outputs=outputs, kept={})
+    kernel = _chain(plan, "moe_backward", [through_down, through_gate_and_up], inputs=inputs, outputs=outputs, kept={})
+    if kernel.heights[0] < 512:
+        return kernel
+    unit = kernel.heights[-1]  # With its four outputs, three such tall slices would be too much code.
+    return dataclasses.replace(kernel, heights=(3 * unit, unit))

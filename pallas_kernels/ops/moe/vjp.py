@@ -2,9 +2,11 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PyTree
 
@@ -16,16 +18,30 @@ from pallas_kernels.ops.grouped.groups import Groups
 from pallas_kernels.ops.grouped.plan import Operands
 from pallas_kernels.ops.moe import products, tpu
 from pallas_kernels.ops.moe.plan import Matrices, Plan, Three
-from pallas_kernels.pallas import chain
+from pallas_kernels.pallas import chain, row_gather
 
-Inputs = tuple[Float[Array, "M D"], Matrices, Int[Array, " E"]]  # The rows, the weights, and each expert's rows.
+
+class Inputs(NamedTuple):
+    """The same tuple holds their gradients, tangents and dtypes.
+
+    Attributes:
+      sizes: each expert's rows, in multiples of 16.
+      source: the tokens and the token of each row, if the rows are just copies of those. Only `rows` has a gradient.
+    """
+
+    rows: Float[Array, "M D"]
+    matrices: Matrices
+    sizes: Int[Array, " E"] = None  # type: ignore[assignment]
+    source: tuple[Float[Array, "T D"], Int[Array, " M"]] | None = None
+
+
 Saved = dict[str, Float[Array, "M F"]]  # The outputs of gate and up. They are empty unless the plan `is_trained`.
 
 
-def experts(plan: Plan, rows: Float[Array, "M D"], matrices: Matrices, sizes: Int[Array, " E"]) -> Float[Array, "M D"]:
-    """As `products.experts`, for sizes that are multiples of 16. The rows of no expert are left unwritten."""
-    flat = Three(*map(grouped_api.with_flat_weights, plan.products, matrices))
-    return autodiff.apply(_RULES, plan, (rows, flat, sizes))
+def experts(plan: Plan, inputs: Inputs) -> Float[Array, "M D"]:
+    """As `products.experts`, except that the rows of no expert are left unwritten."""
+    flat = Three(*map(grouped_api.with_flat_weights, plan.products, inputs.matrices))
+    return autodiff.apply(_RULES, plan, inputs._replace(matrices=flat, source=lax.stop_gradient(inputs.source)))
 
 
 def _groups(rows: jax.Array, sizes: jax.Array) -> Groups:
@@ -37,10 +53,14 @@ def _is_quantised(matrices: Matrices) -> bool:
 
 
 def _forward(plan: Plan, inputs: Inputs) -> tuple[Float[Array, "M D"], Saved]:
-    rows, matrices, sizes = vma.vary_alike(inputs)
+    rows, matrices, sizes, source = vma.vary_alike(inputs)
     groups = _groups(rows, sizes)
     plan = dataclasses.replace(plan, is_trained=plan.is_trained and not _is_quantised(matrices))
     whole = tpu.forward(plan, rows, matrices, with_down=True)
+    # In training the rows are in HBM anyway, for the weights' gradients.
+    if source is not None and not plan.is_trained and row_gather.pays(source[0], len(rows), plan.backend.chip):
+        gathering = tpu.gathering(whole, *source)
+        whole = gathering if chain.fits(gathering) else whole
     if chain.fits(whole):
         results = chain.run(whole, groups.offsets)
     else:
@@ -51,8 +71,8 @@ def _forward(plan: Plan, inputs: Inputs) -> tuple[Float[Array, "M D"], Saved]:
 
 
 def _backward(plan: Plan, inputs: Inputs, saved: Saved, d_out: Float[Array, "M D"], dtypes: PyTree) -> PyTree:
-    rows, matrices, sizes = inputs
-    d_rows_dtype, matrix_dtypes, _ = dtypes
+    rows, matrices, sizes, _ = inputs
+    d_rows_dtype, matrix_dtypes, *_ = dtypes
     if _is_quantised(matrices):
         if jax.tree.leaves([x._replace(bias=None) for x in matrix_dtypes]):
             raise TypeError("gate, up, down: QuantizedWeights have no gradient. To train, pass float weights.")
@@ -72,7 +92,7 @@ def _backward(plan: Plan, inputs: Inputs, saved: Saved, d_out: Float[Array, "M D
         )
 
     pairs = (rows, found["d_gate"]), (rows, found["d_up"]), (found["hidden"], d_out)
-    return found["d_rows"], Three(*(of_matrix(which, *pair) for which, pair in enumerate(pairs))), None
+    return Inputs(found["d_rows"], Three(*(of_matrix(which, *pair) for which, pair in enumerate(pairs))))
 
 
 def _rows_gradients(
@@ -95,7 +115,7 @@ def _rows_gradients(
 
 def _unfused_gradients(plan: Plan, inputs: Inputs, d_out: jax.Array) -> PyTree:
     """Those of the rows, the biases and any float weights, from three grouped products."""
-    rows, matrices, sizes = inputs
+    rows, matrices, sizes, _ = inputs
     trained = Three(*(Operands(None, None if _is_quantised(matrices) else x.weights, x.bias) for x in matrices))
 
     def unfused(rows: jax.Array, trained: Matrices) -> jax.Array:
@@ -105,7 +125,7 @@ def _unfused_gradients(plan: Plan, inputs: Inputs, d_out: jax.Array) -> PyTree:
         return products.experts(plan, rows, merged, sizes)
 
     _, pull_back = jax.vjp(unfused, rows, trained)
-    return *pull_back(d_out), None
+    return Inputs(*pull_back(d_out))
 
 
 def _tangent(plan: Plan, inputs: Inputs, saved: Saved, tangents: PyTree) -> Float[Array, "M D"]:
@@ -113,7 +133,7 @@ def _tangent(plan: Plan, inputs: Inputs, saved: Saved, tangents: PyTree) -> Floa
     rows, *_ = inputs = vma.vary_alike(inputs)
     d_out = jnp.zeros_like(rows, plan.outer_dtype)
     gradients, transpose = jax.vjp(lambda d_out: _unfused_gradients(plan, inputs, d_out), d_out)
-    directions = jax.tree.map(lambda x, like: x.astype(like.dtype), autodiff.with_zeros(tangents, gradients), gradients)
+    directions = jax.tree.map(lambda x, like: x.astype(like.dtype), autodiff.with_zeros(Inputs(tangents.rows, tangents.matrices), gradients), gradients)
     return transpose(vma.vary_over(directions, vma.varying_axes(rows)))[0]
 
 

@@ -189,3 +189,15 @@ def test_weights_quantised_beforehand_give_the_policys_result(policy):
     assert np.linalg.norm(got - expected) < 0.3 * np.linalg.norm(exact - expected)
     with pytest.raises(TypeError, match="QuantizedWeights have no gradient"):
         jax.eval_shape(*training_step(SPEC, inputs | weights, implementation="tpu"))
+
+
+@pytest.mark.slow
+def test_inference_gathers_its_rows_in_the_kernel_with_the_same_bits():
+    inputs = SPEC.inputs((70, 2048, 128, 4, 3)) | {"where": np.arange(70) % 9 > 0}
+    call, arrays = calls.bind(pk.moe, inputs, implementation="interpret")
+    (kernel,) = (x for x in equations(call, arrays) if x.primitive.name == "pallas_call")
+    assert (70, 8, 128) in [x.aval.shape for x in kernel.invars]
+    trained, _ = jax.jit(functools.partial(call.with_gradients, wrt=["weights", "x"]))(arrays)
+    np.testing.assert_array_equal(call(arrays), trained)
+    with chips.targeting("v5p"), testing.strict_interpreter():
+        np.testing.assert_allclose(np.float32(pk.moe(**inputs)), np.float32(trained), atol=2**-6)
