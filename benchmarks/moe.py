@@ -12,6 +12,7 @@ from pallas_kernels.core.precision import PrecisionPolicy
 from pallas_kernels.core.types import Keywords, Shape
 from pallas_kernels.ops.moe import dispatch
 from pallas_kernels.ops.registry import KERNELS
+from pallas_kernels.pallas.tiling import LANES
 
 from . import peers, tokamax_kernels
 from .cases import Case, Contender, Variants, ours
@@ -50,9 +51,11 @@ def _side_by_side(inputs: Keywords) -> Keywords:
     return {name: x for name, x in inputs.items() if name != "up"} | {"gate": joined}
 
 
-def _tokamax(chip: Chip) -> Variants:
-    """Its fused activation serves inference only."""
+def _tokamax(hidden_features: int, chip: Chip) -> Variants:
+    """Its fused activation serves inference only, and only whole registers."""
     product = tokamax_kernels.gmm(None, chip.vmem_budget)
+    if hidden_features % LANES:
+        return {"default": functools.partial(layer, _gated_by(product), product)}
     gated = jax.custom_vjp(functools.partial(tokamax_kernels.gated_gmm, vmem_limit=chip.vmem_budget))
     gated.defvjp(functools.partial(jax.vjp, _gated_by(product)), lambda pull_back, d_out: pull_back(d_out))
     return {"default": functools.partial(layer, gated, product)}
@@ -67,7 +70,8 @@ _RAGGED_DOT = Contender(
 
 
 def case(shape: Shape, note: str = "", cpu_sized: bool = False) -> Case:
-    kernels = [Contender("tokamax", _tokamax, _side_by_side, ("tpu",))] if tokamax_kernels.is_installed() else []
+    tokamax = Contender("tokamax", functools.partial(_tokamax, shape[2]), _side_by_side, ("tpu",))
+    kernels = [tokamax] if tokamax_kernels.is_installed() else []
     return Case(SPEC, shape, "bfloat16", (ours(SPEC), *kernels, _RAGGED_DOT), note, cpu_sized=cpu_sized)
 
 

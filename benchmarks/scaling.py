@@ -19,6 +19,8 @@ import pallas_kernels as pk
 from pallas_kernels.core import chips
 from pallas_kernels.core.types import Shape
 from pallas_kernels.ops.common.reductions import IGNORED_LABEL
+from pallas_kernels.ops.moe import dispatch
+from pallas_kernels.ops.moe.spec import skewed_choices
 from pallas_kernels.testing.command import Command
 
 from . import llama, models
@@ -26,7 +28,7 @@ from .run import Row
 
 COMMAND = Command("benchmarks.scaling", __doc__)
 CHIP = flags.DEFINE_enum("chip", "v5p", list(chips.TPUS), "The chip to model.", COMMAND.flags)
-ONLY = flags.DEFINE_enum("only", None, ["step", "context"], "Default: both tables.", COMMAND.flags)
+ONLY = flags.DEFINE_enum("only", None, ["step", "context", "experts"], "Default: all the tables.", COMMAND.flags)
 OUTPUT = flags.DEFINE_enum("output", "table", ["table", "json"], "What to print.", COMMAND.flags)
 
 LLAMA = models.MODELS[0]
@@ -121,6 +123,35 @@ def split_sequence(on: str, count: int, length: int) -> Iterator[Row]:
             yield place | {"matrix work over its share": cost.matmul_flops / share} | _figures(cost)
 
 
+def expert_traffic(count: int) -> Row:
+    """What the busiest chip sends in one forward pass of Qwen3's experts, with 4,096 tokens on each. It is counted.
+
+    The minimum sends a token once to each other chip that has any of its experts, and gets one sum back. With the
+    tokens replicated instead, all their float32 outputs are summed round a ring.
+    """
+    model = next(x for x in models.MODELS if x.name.startswith("Qwen3"))
+    assert model.experts is not None
+    experts, row_bytes = model.experts.count, 2 * model.hidden
+    choices = skewed_choices(count * model.tokens, experts, model.experts.chosen).reshape(count, model.tokens, -1)
+
+    def busiest(rows: np.ndarray) -> int:
+        """From the rows that each chip has for each chip. Whatever a chip gets, it sends back."""
+        rows = np.where(np.eye(count, dtype=bool), 0, rows)
+        return int((rows.sum(axis=0) + rows.sum(axis=1)).max()) * row_bytes
+
+    sizes = np.stack([dispatch.order_of(jnp.asarray(own), experts).sizes for own in choices])
+    sent = busiest(sizes.reshape(count, count, -1).sum(axis=2))
+    is_reached = (choices[..., None] // (experts // count) == np.arange(count)).any(axis=2)
+    least = busiest(is_reached.sum(axis=1))
+    replicated = 2 * (count - 1) * model.tokens * 2 * row_bytes
+    return {
+        "chips": count,
+        "MiB sent": sent / 2**20,
+        "over the minimum": sent / least,
+        "over replicated tokens": sent / replicated,
+    }
+
+
 def _table(title: str, rows: Sequence[Row]) -> Table:
     table = Table(*rows[0], title=title, box=box.SIMPLE_HEAD)
     for row in rows:
@@ -132,16 +163,22 @@ def main(argv: Sequence[str] | None = None) -> None:
     COMMAND.parse(argv)
     on = CHIP.value
     results: dict[str, list[Row]] = {}
-    if ONLY.value != "context":
+    if ONLY.value in (None, "step"):
         results["step"] = [training_step(on, 2**n, layout) for layout in LAYOUTS for n in range(3, 9)]
-    if ONLY.value != "step":
+    if ONLY.value in (None, "context"):
         sizes = ((4, 32768), (8, 32768), (16, 131072))
         results["context"] = [row for count, length in sizes for row in split_sequence(on, count, length)]
+    if ONLY.value in (None, "experts"):
+        results["experts"] = [expert_traffic(count) for count in (4, 8, 16, 32, 64)]
     if OUTPUT.value == "json":
         print(json.dumps({"format": 1, "chip": on, "jax": jax.__version__} | results, indent=1))
         return
-    titles = {"step": f"A training step of {LLAMA.name}", "context": "Attention over a split sequence, in training"}
-    Console().print(*(_table(f"{titles[name]}: the busiest chip, modelled on {on}", x) for name, x in results.items()))
+    titles = {
+        "step": f"A training step of {LLAMA.name}: the busiest chip, modelled on {on}",
+        "context": f"Attention over a split sequence, in training: the busiest chip, modelled on {on}",
+        "experts": "Tokens sent to their experts and back: the busiest chip, counted",
+    }
+    Console().print(*(_table(titles[name], rows) for name, rows in results.items()))
 
 
 if __name__ == "__main__":

@@ -246,9 +246,10 @@ class MixtureOfExperts(nnx.Module):
         self.router_bias = nnx.Param(jnp.zeros(num_experts, jnp.float32)) if use_router_bias else None
         self.selection_bias = SelectionBias(jnp.zeros(num_experts, jnp.float32)) if use_selection_bias else None
         has_shared = arguments.integer("shared_features", shared_features, 0) > 0
-        self.shared_gate, self.shared_up, self.shared_down = (
-            matrices(_whole_first_axis(kernel_init), 1, shared_features, None) if has_shared else (None, None, None)
-        )
+        shared = matrices(_whole_first_axis(kernel_init), 1, shared_features, None)
+        self.shared_gate = next(shared) if has_shared else None
+        self.shared_up = next(shared) if has_shared else None
+        self.shared_down = next(shared) if has_shared else None
 
     def __call__(self, x: jax.Array, where: jax.Array | None = None, *, return_routing: bool = False) -> Any:
         """Runs the layer.
@@ -259,7 +260,7 @@ class MixtureOfExperts(nnx.Module):
           return_routing: whether to return the router's decisions too.
 
         Returns:
-          The output, like `x`; the load-balancing loss, which is 1 when the load is even; and if asked for, a `Routing`.
+          The output, like `x`; the load-balancing loss, which is 1 when the load is even; and perhaps a `Routing`.
         """
         if x.shape[-1:] != self.router.shape[:1]:
             raise ValueError(f"x: expected shape [..., {self.router.shape[0]}], got {x.shape}")

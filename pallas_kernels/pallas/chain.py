@@ -161,7 +161,7 @@ class _Table(NamedTuple):
     own_rows: Ref  # Core c writes the rows from `own_rows[c]` up to `own_rows[c + 1]`.
     grouped_rows: Ref  # The first row of any group, and one past the last.
     fill: Ref | None
-    index: Ref | None  # `RowGather.index`
+    source_row: Ref | None  # As in `RowGather`.
 
 
 class _Ring(NamedTuple):
@@ -191,7 +191,7 @@ class _WeightStream:
         self._table = table
         self._columns = columns
         self._slots = ring.semaphores.shape[0]
-        self.tiles = stage.tiles_k * pl.cdiv(columns.size, stage.tn)
+        self.tiles = stage.tiles_k * pl.cdiv(int(columns.size), stage.tn)
         # It fetches all the tiles once for each run if they stay that long, or else once for each span.
         self._stays = self._slots >= max(2 * self.tiles, self.tiles + 2)
         self._ahead = self._slots - (self.tiles if self._stays else 1)
@@ -247,7 +247,7 @@ class _WeightStream:
         groups = self._table.run_group if self._stays else self._table.group
         group = groups[self._first + lax.div(index, jnp.int32(self.tiles))]
         k, own_n = self.place(slot_of(index, self.tiles))
-        n = _lanes(self._columns.start + own_n.start, own_n.size)
+        n = _lanes(self._columns.start + own_n.start, self._stage.tn)
         per_column = (group, slice(None), n)
         places = Matrix((group, *self._stage.ordered(k, n)), per_column, per_column, (group,))
         semaphore = self._ring.semaphores.at[slot_of(index, self._slots)]
@@ -278,7 +278,7 @@ class _Step:
         self._chain = chain
         self._table = table
         self._inputs = inputs
-        self._gather = None if words is None else RowGather(words, table.index)  # type: ignore[arg-type]
+        self._gather = None if words is None else RowGather(words, table.source_row)  # type: ignore[arg-type]
         self._scratch = scratch
         self._share = pl.program_id(0)
         self._first = table.spans.bounds[self._share]
@@ -321,7 +321,9 @@ class _Step:
         if (gather := self._gather) is not None:
             staging = self._scratch.staging
             unit = self._chain.heights[-1:]
-            spans.for_each_slice(stop - top, unit, lambda rows: gather.fill(refs["rows"], rows, top + rows.start, staging))
+            spans.for_each_slice(
+                stop - top, unit, lambda rows: gather.fill(refs["rows"], rows, top + rows.start, staging)
+            )
         for stage, stream, sums in zip(self._chain.stages, self._streams, self._scratch.partial_sums, strict=True):
             loop(stream.tiles, functools.partial(self._one_tile, stage, stream, sums, refs, span, stop - top))
         if self._scratch.carried is not None:
@@ -430,6 +432,13 @@ def fits(chain: Chain) -> bool:
     return _buffers(chain, _possible_column_shares(chain)[-1]) is not None
 
 
+def runs_well(chain: Chain, groups: int) -> bool:
+    """Whether it fits with spans that hold a usual group, or that leave HBM half idle while weights stream by."""
+    sizes, chip = _buffers(chain, 1), chain.backend.chip
+    enough = min(chain.m // groups, chain.most_rows, 1.5 * chip.bf16_flops_per_second / chip.hbm_bytes_per_second)
+    return sizes is not None and sizes.rows >= enough
+
+
 def _buffers(chain: Chain, column_shares: int) -> Buffers | None:
     def row_bytes(arrays: Mapping[str, ShapeAndDtype]) -> int:
         return sum(x.shape[1] * x.dtype.itemsize for x in arrays.values())
@@ -453,7 +462,7 @@ def _possible_column_shares(chain: Chain) -> list[int]:
 
 
 def _column_shares(chain: Chain, groups: int) -> int:
-    """Each share reads the rows again, so it takes the fewest that leave room for spans almost as tall as any can be."""
+    """Each share reads the rows again, so it takes the fewest that leave room for nearly the tallest spans."""
     choices = {x: sizes.rows for x in _possible_column_shares(chain) if (sizes := _buffers(chain, x))}
     tall = [shares for shares, rows in choices.items() if 3 * rows >= 2 * max(choices.values())]
     has_few_rows = chain.m <= max(ROW_ALIGNMENT * groups, 512)  # Too few to cut finely between two cores.
@@ -478,7 +487,7 @@ def run(chain: Chain, offsets: Offsets) -> dict[str, jax.Array]:
         own_rows=jnp.stack([jnp.int32(x) for x in (0, cut, m) if x is not None]),
         grouped_rows=jnp.stack([offsets[0], offsets[-1]]),
         fill=None if chain.fill is None else chain.fill[None],
-        index=None if chain.gathered is None else chain.gathered.index,
+        source_row=None if chain.gathered is None else chain.gathered.source_row,
     )
     weights = [[_with_flat_block_scales(x) for x in stage.matrices] for stage in chain.stages]
     words = None if chain.gathered is None else chain.gathered.words

@@ -33,12 +33,9 @@ def column_tile(n: int, most: int, chip: Chip) -> int:
     return divisors[-1] if divisors else tiling.even_tile(n, most, width)
 
 
-def slice_heights(unit: int, policy: PrecisionPolicy, chip: Chip) -> tuple[int, ...]:
+def slice_heights(unit: int, policy: PrecisionPolicy) -> tuple[int, ...]:
     """Each height has its own code. Several passes make a slice long anyway, and its code large."""
-    if policy.dot != "bf16":
-        return (unit,)
-    is_narrow = chip.info.mxu_column_size == LANES and unit % 64 == 0  # Such a unit is kept busy by 32 rows.
-    return (4 * unit, unit, unit // 2) if is_narrow else (4 * unit, 2 * unit, unit)
+    return (4 * unit, 2 * unit, unit) if policy.dot == "bf16" else (unit,)
 
 
 class StageFootprint(NamedTuple):
@@ -62,7 +59,13 @@ class Buffers(NamedTuple):
 
 
 def share_out(
-    chip: Chip, stages: Sequence[StageFootprint], copied_row_bytes: int, kept_row_bytes: int, most_rows: int, unit: int, resident_bytes: int = 0
+    chip: Chip,
+    stages: Sequence[StageFootprint],
+    copied_row_bytes: int,
+    kept_row_bytes: int,
+    most_rows: int,
+    unit: int,
+    resident_bytes: int = 0,
 ) -> Buffers | None:
     """Tall spans come first, since a group's weights may be fetched for each. Then the rings grow in step.
 

@@ -27,10 +27,10 @@ _MOST_INDEX_ENTRIES = 2**17  # Half of SMEM.
 
 
 class RowGather(NamedTuple):
-    """Row i is that of the source at `index[i]`. Inside a kernel, `words` is a ref in VMEM and `index` one in SMEM."""
+    """Row i is the source's `source_row[i]`. Inside a kernel, `words` is a ref in VMEM, and the other in SMEM."""
 
     words: Int[Array, "T lines 128"]
-    index: Int[Array, " M"]
+    source_row: Int[Array, " M"]
 
     @classmethod
     def of(cls, source: BFloat16[Array, "T D"], index: Int[Array, " M"], overhang: int) -> "RowGather":
@@ -49,9 +49,9 @@ class RowGather(NamedTuple):
         lines, half = self.words.shape[1], target.shape[1] // 2
 
         def stage(i: jax.Array, _: None) -> None:
-            staging[tile_slice(i, lines), :] = self.words[self.index[first + i]]
+            staging[tile_slice(i, lines), :] = self.words[self.source_row[first + i]]
 
-        fold(rows.size, stage, None, unroll=rows.size)
+        fold(int(rows.size), stage, None, unroll=int(rows.size))
         for line in range(half // LANES):
             words = staging[pl.ds(line, rows.size, stride=lines), :]
             # A bfloat16 is the upper half of a float32.

@@ -35,6 +35,7 @@ CASES = {
     "jsd": ((20, 600), LOSS, {}),
     "grouped_dense": ((96, 64, 48, 4), {"expert_axis": "a", "contraction_axis": "b", "column_axis": "c"}, {}),
     "matmul": ((96, 64, 48), {"row_axis": ("a", "b"), "contraction_axis": "c"}, {}),
+    "moe": ((24, 16, 8, 4, 2), {"row_axis": ("a", "b"), "expert_axis": "b", "tensor_axis": "c"}, {}),
     "attention": (
         (2, 96, 4, 1, 16),
         {"batch_axis": "a", "head_axis": "b", "sequence_axis": "c", "key_exchange": "ring"},

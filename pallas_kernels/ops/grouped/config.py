@@ -115,7 +115,7 @@ def tpu_default(m: int, x: ShapeAndDtype, kernel: ShapeAndDtype, policy: Precisi
         return max(forward.vmem_bytes(tm, tk, tn), dx.vmem_bytes(tm, dx_n, dx_k)) <= chip.vmem_budget
 
     is_streamed = forward.streams(tk) and dx.streams(dx_n)  # That kernel cuts its spans down to fit.
-    tm = min(tiling.floor_power_of_two(max(m // _MIN_TILES_M, _MIN_TM)), 2 * _MAX_TM if is_streamed else _MAX_TM)
+    tm = min(tiling.floor_power_of_two(max(m // _MIN_TILES_M, _MIN_TM)), _MAX_TM)
     while tm > _MIN_TM_UNDER_PRESSURE and not (is_streamed or both_fit(tm)):
         tm //= 2
 

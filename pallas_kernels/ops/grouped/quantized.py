@@ -39,8 +39,8 @@ class QuantizedWeights:
 
     Attributes:
       values: `[..., K, N]`, in int8 or float8_e4m3fn.
-      scales: float32. Either `[..., 1, N]`, one for each output channel; or `[..., ⌈K/128⌉, ⌈N/128⌉]`, one for each block
-        of 128 × 128, as FP8 checkpoints are published.
+      scales: float32. Either `[..., 1, N]`, one for each output channel; or `[..., ⌈K/128⌉, ⌈N/128⌉]`, one for each
+        block of 128 × 128, as FP8 checkpoints are published.
     """
 
     values: jax.Array

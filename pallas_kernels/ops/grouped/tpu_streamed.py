@@ -64,6 +64,6 @@ def _chain(
         outputs={"out": jax.ShapeDtypeStruct((m, n), dtype)},
         kept={},
         most_rows=config.m,
-        heights=chain_memory.slice_heights(config.compute_m, plan.policy, chip),
+        heights=chain_memory.slice_heights(config.compute_m, plan.policy),
         fill=groups.fill_value(),
     )

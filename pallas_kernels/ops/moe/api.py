@@ -187,10 +187,8 @@ def _product_plans(
         operands: grouped_plan.Operands[jax.Array], dtype: DTypeLike, output: DTypeLike, axes: grouped_plan.Split
     ) -> grouped_plan.Plan:
         lhs = jax.ShapeDtypeStruct((rows, operands.weights.shape[1]), dtype)
-        own_policy = policy.with_output(output)
-        return grouped.plan_for(
-            moe, operands._replace(x=lhs), own_policy, implementation, config, axes
-        )  # type: ignore[arg-type]
+        with_rows = operands._replace(x=lhs)  # type: ignore[arg-type]
+        return grouped.plan_for(moe, with_rows, policy.with_output(output), implementation, config, axes)
 
     row_dtype = plan.row_dtype(policy, x.dtype)
     return Three(

@@ -61,7 +61,8 @@ def routes(sizes: Int[Array, " E"], axes: AxisNames) -> Routes:
     at_receiver = starts(all_sizes.transpose(1, 2, 0)).transpose(2, 0, 1)
     there = Route(at_sender[me], all_sizes[me], at_receiver[me], all_sizes[:, me])
     back = Route(at_receiver[:, me], all_sizes[:, me], at_sender[:, me], all_sizes[me])
-    return Routes(*jax.tree.map(jnp.ravel, (there, back)), own_sizes=all_sizes[:, me].sum(0, dtype=jnp.int32))
+    there, back = jax.tree.map(jnp.ravel, (there, back))
+    return Routes(there, back, own_sizes=all_sizes[:, me].sum(0, dtype=jnp.int32))
 
 
 def send(link: Link, rows: Float[Array, "M D"], route: Route, capacity: int) -> Float[Array, "capacity D"]:

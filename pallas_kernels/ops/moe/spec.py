@@ -92,7 +92,8 @@ def _routing_weights_rounded(weights: jax.Array, **rest: Any) -> jax.Array:
 
 
 def _inputs_rounded(**inputs: Any) -> jax.Array:
-    return api.moe(**inputs | {"policy": BF16.with_output(jnp.float32)})
+    inputs["policy"] = BF16.with_output(jnp.float32)
+    return api.moe(**inputs)
 
 
 SPECS = (

@@ -73,7 +73,7 @@ def _tiles(plan: Plan, matrices: int, k: int, n: int, most_tk: int, most_tn: int
 
 def _chain(plan: Plan, name: str, stages: Sequence[Stage], **arrays: Mapping[str, ShapeAndDtype]) -> Chain:
     config = plan.products.gate.config
-    heights = chain_memory.slice_heights(config.compute_m, plan.policy, plan.backend.chip)
+    heights = chain_memory.slice_heights(config.compute_m, plan.policy)
     return Chain(name, plan.backend, tuple(stages), most_rows=config.m, heights=heights, **arrays)  # type: ignore[arg-type]
 
 

@@ -60,13 +60,16 @@ def _forward(plan: Plan, inputs: Inputs) -> tuple[Float[Array, "M D"], Saved]:
     # In training the rows are in HBM anyway, for the weights' gradients.
     if source is not None and not plan.is_trained and row_gather.pays(source[0], len(rows), plan.backend.chip):
         gathering = tpu.gathering(whole, *source)
-        whole = gathering if chain.fits(gathering) else whole
-    if chain.fits(whole):
+        whole = gathering if chain.runs_well(gathering, len(sizes)) else whole
+    if chain.runs_well(whole, len(sizes)):
         results = chain.run(whole, groups.offsets)
     else:
         results = chain.run(tpu.forward(plan, rows, matrices, with_down=False), groups.offsets)
         down = matrices.down._replace(x=results["hidden"])
-        results["out"] = grouped.grouped_matmul(plan.products.down, down, groups, plan.outer_dtype)
+        # The same tile of the contraction gives the same bits.
+        config = dataclasses.replace(plan.products.down.config, k=whole.stages[-1].tk)
+        down_plan = dataclasses.replace(plan.products.down, config=config)
+        results["out"] = grouped.grouped_matmul(down_plan, down, groups, plan.outer_dtype)
     return results["out"], {name: results.get(name, jnp.zeros((0, 0), plan.inner_dtype)) for name in ("gate", "up")}
 
 
@@ -81,7 +84,7 @@ def _backward(plan: Plan, inputs: Inputs, saved: Saved, d_out: Float[Array, "M D
     groups = _groups(rows, sizes)
     found = _rows_gradients(plan, {"d_out": d_out, **saved}, matrices, groups, d_rows_dtype or plan.inner_dtype)
 
-    def of_matrix(which: int, x: jax.Array, d_product: jax.Array) -> Operands[jax.Array | None]:
+    def of_matrix(which: int, x: jax.Array, d_product: jax.Array) -> PyTree:
         wanted = matrix_dtypes[which]
         if wanted.weights is None and wanted.bias is None:
             return Operands(None, None)
@@ -133,7 +136,11 @@ def _tangent(plan: Plan, inputs: Inputs, saved: Saved, tangents: PyTree) -> Floa
     rows, *_ = inputs = vma.vary_alike(inputs)
     d_out = jnp.zeros_like(rows, plan.outer_dtype)
     gradients, transpose = jax.vjp(lambda d_out: _unfused_gradients(plan, inputs, d_out), d_out)
-    directions = jax.tree.map(lambda x, like: x.astype(like.dtype), autodiff.with_zeros(Inputs(tangents.rows, tangents.matrices), gradients), gradients)
+    directions = jax.tree.map(
+        lambda x, like: x.astype(like.dtype),
+        autodiff.with_zeros(Inputs(tangents.rows, tangents.matrices), gradients),
+        gradients,
+    )
     return transpose(vma.vary_over(directions, vma.varying_axes(rows)))[0]
 
 

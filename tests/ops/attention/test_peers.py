@@ -9,6 +9,7 @@ import pytest
 
 import pallas_kernels as pk
 from benchmarks import attention, peers, run
+from benchmarks.cases import PASSES
 from pallas_kernels.ops.attention import oracle
 from pallas_kernels.ops.registry import KERNELS
 from tests.helpers import equations, every_tpu, training_step
@@ -53,7 +54,7 @@ def cost(case, which, on="v6e"):
 @pytest.mark.slow
 @every_tpu
 def test_traffic_and_matrix_work(on):
-    (_, hbm, mxu), (both, both_hbm, both_mxu) = (cost(MAIN, which, on) for which in run.PASSES)
+    (_, hbm, mxu), (both, both_hbm, both_mxu) = (cost(MAIN, which, on) for which in PASSES)
     assert hbm <= 2.5 and mxu <= 1.07 and both_hbm <= 2.5 and both_mxu <= 1.10 and not both.unseen
 
 

@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from benchmarks import divergence, run
+from benchmarks.cases import PASSES
 from tests.helpers import every_tpu
 
 SHAPES = ((1024, 4096), (2048, 32000), (4096, 50257), (1024, 262144))
@@ -25,7 +26,7 @@ MOST_PER_ROW = 40_000  # For merging its lanes.
 def test_traffic_and_time_on_v6e(name):
     case = CASES[name]
     rows, classes = case.shape
-    for which, most in zip(run.PASSES, MOST_VECTOR_OPS[case.dtype][case.spec.name], strict=True):
+    for which, most in zip(PASSES, MOST_VECTOR_OPS[case.dtype][case.spec.name], strict=True):
         cost = run.best_estimate(case, which, case.contenders[0], "v6e")[1]
         least = case.spec.minimum(case.spec.abstract_inputs(case.shape, case.dtype), which == "training").hbm_bytes
         assert least <= cost.hbm_bytes <= 1.05 * least and not cost.unseen
@@ -38,6 +39,6 @@ def test_traffic_and_time_on_v6e(name):
 @every_tpu
 def test_kl_in_bfloat16_beats_optax(on):
     case = divergence.case("kl_div_with_logits", (4096, 128256), "bfloat16")
-    for which, least in zip(run.PASSES, (1, 1) if on == "7x" else (1.9, 1.6), strict=True):
+    for which, least in zip(PASSES, (1, 1) if on == "7x" else (1.9, 1.6), strict=True):
         ours, optax = (run.best_estimate(case, which, contender, on)[1] for contender in case.contenders)
         assert optax.best.seconds >= least * ours.seconds
