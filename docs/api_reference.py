@@ -10,6 +10,7 @@ from typing import Any
 
 import docstring_parser
 import numpy as np
+from flax import nnx
 
 from pallas_kernels import PrecisionPolicy
 
@@ -39,9 +40,10 @@ def docstring(value: Any) -> docstring_parser.Docstring:
 
 def parameters(value: Callable[..., Any]) -> list[inspect.Parameter]:
     """Those that a user can pass."""
-    if inspect.isclass(value) and issubclass(value, Exception):
+    if inspect.isclass(value) and issubclass(value, Exception | nnx.Variable):
         return []
-    found = inspect.signature(value.__init__ if inspect.isclass(value) else value).parameters.values()
+    is_plain_class = inspect.isclass(value) and not issubclass(value, tuple)
+    found = inspect.signature(value.__init__ if is_plain_class else value).parameters.values()
     return [x for x in found if x.name != "self" and not x.name.startswith("_")]
 
 

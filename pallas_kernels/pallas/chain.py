@@ -94,6 +94,7 @@ class Stage:
       finish: from those over all k tiles so far, and each matrix's scales and bias, to the n tile of some outputs.
       sums: how many sums of width tn `multiply` puts side by side.
       transposed: whether the weights are [G, n, k].
+      prepare: runs once on each slice before the products. It gives columns [rows, 1], for kept arrays of 128 lanes.
     """
 
     matrices: tuple[Matrix[jax.Array], ...]
@@ -103,6 +104,7 @@ class Stage:
     finish: Callable[[Window, jax.Array, Sequence[Matrix[jax.Array]]], Mapping[str, jax.Array]]
     sums: int = 1
     transposed: bool = False
+    prepare: Callable[[Window], Mapping[str, jax.Array]] | None = None
 
     def ordered(self, k: T, n: T) -> tuple[T, T]:
         """In the order of the weights' axes; or the other way."""
@@ -261,6 +263,12 @@ def _lanes(start: Index, size: int) -> pl.Slice:
     return pl.ds(pl.multiple_of(jnp.int32(start), LANES), size)  # type: ignore[return-value]
 
 
+def _prepare(prepare: Callable[[Window], Mapping[str, jax.Array]], refs: Mapping[str, Ref], rows: pl.Slice) -> None:
+    first_lanes = _lanes(0, LANES)
+    for name, column in prepare(Window(refs, rows, first_lanes, first_lanes)).items():
+        refs[name][rows, :] = jnp.broadcast_to(column, (rows.size, LANES))
+
+
 class _Step:
     """One step of the grid: a share of the rows, and a share of the columns."""
 
@@ -318,13 +326,13 @@ class _Step:
         top, start, stop = self._rows(span)
         outputs = self._buffers(self._scratch.outputs, span)
         refs = {**self._buffers(self._scratch.inputs, span), **self._scratch.kept, **outputs}
+        shortest = self._chain.heights[-1:]
         if (gather := self._gather) is not None:
             staging = self._scratch.staging
-            unit = self._chain.heights[-1:]
-            spans.for_each_slice(
-                stop - top, unit, lambda rows: gather.fill(refs["rows"], rows, top + rows.start, staging)
-            )
+            spans.for_each_slice(stop - top, shortest, lambda x: gather.fill(refs["rows"], x, top + x.start, staging))
         for stage, stream, sums in zip(self._chain.stages, self._streams, self._scratch.partial_sums, strict=True):
+            if stage.prepare is not None:
+                spans.for_each_slice(stop - top, shortest, functools.partial(_prepare, stage.prepare, refs))
             loop(stream.tiles, functools.partial(self._one_tile, stage, stream, sums, refs, span, stop - top))
         if self._scratch.carried is not None:
             (out,) = outputs.values()
@@ -401,11 +409,11 @@ class _Step:
     def _write_rows_of_no_group(self, carried: Ref) -> None:
         """Those before this core's groups and after them, and the block in which its last group ends."""
         (out,), (ring,) = self._outputs.values(), self._scratch.outputs.buffers.values()
-        semaphore, backend = self._scratch.outputs.semaphores.at[0], self._chain.backend
+        semaphore, backend = self._scratch.outputs.semaphores.at[jnp.int32(0)], self._chain.backend
         low, high = self._table.own_rows[self._share], self._table.own_rows[self._share + 1]
         start, stop = (jnp.clip(self._table.grouped_rows[i], low, high) for i in range(2))
         height = min(ring.shape[1], 8 * ROW_ALIGNMENT)
-        filled, last_block = ring.at[0], ring.at[1, pl.ds(0, ROW_ALIGNMENT)]
+        filled, last_block = ring.at[jnp.int32(0)], ring.at[jnp.int32(1), pl.ds(0, ROW_ALIGNMENT)]
 
         def write(action: Action, first: jax.Array, end: jax.Array) -> None:
             def one_copy(i: jax.Array) -> None:

@@ -12,7 +12,7 @@ from pallas_kernels.pallas.tiling import LANES, MIB
 # stages, and three heights of slice, a kernel stays under 40,000.
 MOST_WEIGHTS = 2 * MIB
 _LEAST_TK = 512
-_LIVE_VALUES_BYTES = 14 * MIB  # A slice's rows and sums, and a tile that is cast or split.
+_LIVE_VALUES_BYTES = 15 * MIB  # A slice's rows and sums, and a tile that is cast or split.
 _LEAST_SLOTS = 3
 _MOST_SLOTS = 32
 _MOST_DEPTH = 8

@@ -55,10 +55,10 @@ def test_the_figures_are_those_of_the_busiest_device():
 
 def test_a_loop_that_is_equally_long_on_devices_that_differ():
     def uneven(_, x):
-        return lax.cond(lax.axis_index("x") == 5, lambda x: x @ x.T, jnp.negative, x)
+        return lax.cond(lax.axis_index("x") == 5, lambda x: x @ x @ x @ x, jnp.negative, x)
 
     repeated = on_each_device(lambda x: lax.fori_loop(jnp.int32(0), jnp.int32(3), uneven, x))
-    assert pk.estimate(repeated, X).matmul_flops == 3 * 2 * 1024**3
+    assert pk.estimate(repeated, X).matmul_flops == 3 * 3 * 2 * 1024**3
 
 
 def test_explicit_axes_imply_collectives():

@@ -135,7 +135,7 @@ def test_only_wanted_gradients_are_written_however_one_trace_is_reused(spec):
     def written(function, wrt):
         return kernel_outputs(functools.partial(calls.BoundFunction(function, ()).with_gradients, wrt=wrt), arrays)[-1]
 
-    names = float_arrays(spec)[:2]
+    names = [x for x in float_arrays(spec) if (spec.name, x) != ("moe", "weights")][:2]  # That one needs no kernel.
     both, one = written(traced, names), written(traced, names[:1])
     assert written(jax.checkpoint(traced), names) == both
     assert one != both or len(names) == 1 or not spec.skips_unwanted_gradients

@@ -12,8 +12,6 @@ from pallas_kernels.pallas import chain_memory, tiling
 from pallas_kernels.pallas.copies import ROW_ALIGNMENT
 from pallas_kernels.pallas.tiling import LANES, MIB
 
-DKERNEL_LIVE_BYTES = 16 * MIB  # One product of `tpu_sums.py`, and its masked operands.
-
 
 @dataclasses.dataclass(frozen=True)
 class GroupedConfig:
@@ -222,12 +220,17 @@ def _choose_dkernel_tk_and_tn(
     def vmem_bytes(tk: int) -> int:
         row_blocks = _BUFFERS * tm * (tk * x_bytes + tn * d_out_bytes)
         sums = _BUFFERS * tk * tn * _F32_BYTES  # In float32; or in bfloat16, beside an accumulator.
-        return row_blocks + sums + DKERNEL_LIVE_BYTES * (1 if policy.dot == "bf16" else 2)
+        return row_blocks + sums + dkernel_live_bytes(policy)
 
     max_tk = _MAX_DKERNEL_TK
     while max_tk > LANES and vmem_bytes(tile(k, max_tk)) > chip.vmem_budget:
         max_tk -= LANES
     return tile(k, max_tk), tn
+
+
+def dkernel_live_bytes(policy: PrecisionPolicy) -> int:
+    """The VMEM for one product of `tpu_sums.py`, and its masked operands."""
+    return (17 if policy.dot == "bf16" else 32) * MIB
 
 
 def dkernel_slice_rows(tm: int, policy: PrecisionPolicy, chip: Chip) -> tuple[int, ...]:

@@ -40,12 +40,14 @@ def _chain(
     if operands.x_absmax is not None:
         inputs["x_absmax"] = jnp.broadcast_to(tiling.padded(operands.x_absmax, m, 1), (m, LANES))
 
+    needs_absmax = plan.policy.scaling == "channel" and not transposed
+    finds_absmax = needs_absmax and operands.x_absmax is None
+
+    def prepare(window: Window) -> dict[str, jax.Array]:
+        return {"x_absmax": quantized.absmax(window.whole("x"), 1)}
+
     def multiply(window: Window, weights: Sequence[jax.Array]) -> jax.Array:
-        x_absmax = None
-        if plan.policy.scaling == "channel" and not transposed:
-            x_absmax = (
-                window.whole("x_absmax")[:, :1] if "x_absmax" in inputs else quantized.absmax(window.whole("x"), 1)
-            )
+        x_absmax = window.whole("x_absmax")[:, :1] if needs_absmax else None
         return tile_product(plan, window.k_tile("x"), weights[0], x_absmax, transposed)
 
     def finish(_: Window, total: jax.Array, matrices: Sequence[Matrix[jax.Array]]) -> dict[str, jax.Array]:
@@ -59,10 +61,14 @@ def _chain(
     return Chain(
         name="grouped_dx" if transposed else "grouped_forward",
         backend=plan.backend,
-        stages=(Stage((matrix,), tk, tn, multiply, finish, transposed=transposed),),
+        stages=(
+            Stage(
+                (matrix,), tk, tn, multiply, finish, transposed=transposed, prepare=prepare if finds_absmax else None
+            ),
+        ),
         inputs=inputs,
         outputs={"out": jax.ShapeDtypeStruct((m, n), dtype)},
-        kept={},
+        kept={"x_absmax": jax.ShapeDtypeStruct((m, LANES), jnp.float32)} if finds_absmax else {},
         most_rows=config.m,
         heights=chain_memory.slice_heights(config.compute_m, plan.policy),
         fill=groups.fill_value(),

@@ -23,7 +23,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.core.types import Index, Ref
 from pallas_kernels.ops.grouped import tpu_backward
-from pallas_kernels.ops.grouped.config import DKERNEL_LIVE_BYTES, dkernel_slice_rows
+from pallas_kernels.ops.grouped.config import dkernel_live_bytes, dkernel_slice_rows
 from pallas_kernels.ops.grouped.groups import Groups
 from pallas_kernels.ops.grouped.plan import ParameterGradients, Plan
 from pallas_kernels.ops.grouped.tpu_sums import Sums
@@ -162,7 +162,7 @@ def parameter_gradients(
     is_float32 = jnp.dtype(dkernel_dtype) == jnp.float32
     read_bytes = rows * (tk * x.dtype.itemsize + tn * d_out.dtype.itemsize)
     write_bytes = tk * tn * jnp.dtype(dkernel_dtype).itemsize
-    room = chip.vmem_budget - DKERNEL_LIVE_BYTES - (0 if is_float32 else 4 * tk * tn)
+    room = chip.vmem_budget - dkernel_live_bytes(plan.policy) - (0 if is_float32 else 4 * tk * tn)
     depth = min(max(room // (read_bytes + write_bytes), 2), _MOST_DEPTH)
     write_depth = min(max((room - depth * read_bytes) // write_bytes, 2), _MOST_DEPTH)
     scratch = _Scratch(

@@ -8,7 +8,7 @@ The activation runs on the float32 sums. In the forward pass the hidden features
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -82,9 +82,13 @@ def forward(plan: Plan, rows: jax.Array, matrices: Matrices, with_down: bool) ->
     inward, outward = plan.products.gate, plan.products.down
     _, features, hidden_features = matrices.gate.weights.shape
 
+    def preparation(name: str) -> Callable[[Window], dict[str, jax.Array]] | None:
+        """An 8-bit policy scales each row by its largest magnitude."""
+        return (lambda window: {"absmax": quantized.absmax(window.whole(name), 1)}) if plan.policy.scaling else None
+
     def multiply(name: str, window: Window, weights: Sequence[jax.Array]) -> jax.Array:
         """Tiles side by side make one product, whose rows are then loaded, and perhaps quantised, only once."""
-        absmax = quantized.absmax(window.whole(name), 1) if plan.policy.scaling else None
+        absmax = window.whole("absmax")[:, :1] if plan.policy.scaling else None
         return tile_product(inward, window.k_tile(name), jnp.concatenate(weights, axis=1), absmax, transposed=False)
 
     def activate(_: Window, sums: jax.Array, tiles: Sequence[Matrix[jax.Array]]) -> dict[str, jax.Array]:
@@ -100,23 +104,24 @@ def forward(plan: Plan, rows: jax.Array, matrices: Matrices, with_down: bool) ->
         functools.partial(multiply, "rows"),
         activate,
         sums=2,
+        prepare=preparation("rows"),
     )
     down = Stage(
         (_matrix(matrices.down),),
         *_tiles(plan, 1, hidden_features, features, outward.config.k, outward.config.n),
         functools.partial(multiply, "hidden"),
         finish,
+        prepare=preparation("hidden"),
     )
     inner = jax.ShapeDtypeStruct((len(rows), hidden_features), plan.inner_dtype)
     saved = {"gate": inner, "up": inner} if plan.is_trained else {}
+    kept = {"absmax": jax.ShapeDtypeStruct((len(rows), LANES), jnp.float32)} if plan.policy.scaling else {}
+    inputs = {"rows": rows}
     if not with_down:
-        return _chain(
-            plan, "moe_gate_up", [gate_and_up], inputs={"rows": rows}, outputs=saved | {"hidden": inner}, kept={}
-        )
+        return _chain(plan, "moe_gate_up", [gate_and_up], inputs=inputs, outputs=saved | {"hidden": inner}, kept=kept)
     outputs = saved | {"out": jax.ShapeDtypeStruct(rows.shape, plan.outer_dtype)}
-    return _chain(
-        plan, "moe_forward", [gate_and_up, down], inputs={"rows": rows}, outputs=outputs, kept={"hidden": inner}
-    )
+    kept["hidden"] = inner
+    return _chain(plan, "moe_forward", [gate_and_up, down], inputs=inputs, outputs=outputs, kept=kept)
 
 
 def gathering(kernel: Chain, tokens: jax.Array, token_of_row: jax.Array) -> Chain:

@@ -32,8 +32,8 @@ def test_beats_both_of_megabloxs_tilings(on):
 
 
 def test_decoding_reads_no_empty_expert():
-    assert np.mean(SPEC.abstract_inputs(DECODE.shape)["group_sizes"] == 0) > 0.5
-    assert cost(DECODE, "forward", "v6e")[1] < 1.01
+    used = np.count_nonzero(SPEC.abstract_inputs(DECODE.shape)["group_sizes"])
+    assert used < 64 and cost(DECODE, "forward", "v6e")[0].hbm_bytes < (used + 1) * 2048 * 1024 * 2
 
 
 @pytest.mark.slow

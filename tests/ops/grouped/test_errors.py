@@ -15,7 +15,7 @@ X, W = np.ones((4, 3), np.float32), np.ones((2, 3, 5), np.float32)
         ({"group_sizes": [1, 1, 2]}, r"group_sizes: expected shape \(2,\), got \(3,\)"),
         ({"group_sizes": [1.0, 3.0]}, "group_sizes: expected integers, got float64"),
         ({"group_sizes": [1, 1, 2], "group_offset": 2}, "group_offset: expected 0 to 1.*got 2"),
-        ({"kernel": pk.quantize(W, pk.INT8), "policy": pk.FP8}, "policy: .*int8 weights, got FP8"),
+        ({"kernel": pk.quantize(W, pk.INT8), "policy": pk.FP8}, "policy: .*int8 weights; got FP8"),
     ],
 )
 def test_grouped_dense(keywords, message):
