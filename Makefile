@@ -7,7 +7,7 @@ GPU_VENV ?= .venv-gpu
 MOSAIC_TESTS ?= tests/mosaic
 INSTALL = bin/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test test-all test-gpu test-mosaic qualify lint docs benchmarks
+.PHONY: run test test-all test-gpu test-mosaic test-transformers qualify lint docs benchmarks
 
 run: $(VENV)/installed
 	$(BIN)/python -m tpu_bridge --kernel kl_div --input sample
@@ -24,6 +24,10 @@ test-gpu: $(GPU_VENV)/compilers
 test-mosaic: $(VENV)/installed
 	$(BIN)/python -m tpu_bridge --install-mosaic
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m mosaic $(MOSAIC_TESTS)
+
+test-transformers: $(VENV)/installed
+	$(VENV)/$(INSTALL) -e ".[transformers]"
+	$(BIN)/python -m pytest -q -m transformers
 
 qualify: $(VENV)/installed
 	$(BIN)/python -m qualification
