@@ -81,7 +81,9 @@ def _in_splashs_layout() -> Contender:
 
 
 def case(shape: Shape, window: int | None = None, note: str = "") -> Case:
-    native = _in_splashs_layout() if shape[4] % 128 else _after_a_projection(shape)
+    _, _, _, kv_heads, size = shape
+    merges_heads = size % 128 == 0 or (size == 64 and kv_heads % 2 == 0)
+    native = _after_a_projection(shape) if merges_heads else _in_splashs_layout()
     kernel = _tokamax(shape, window) if tokamax_kernels.is_installed() else splash(shape, window)
     contenders = native, kernel, _JAX_NN, ours(SPEC, "ours, with layout copies")
     options = {} if window is None else {"local_window_size": (window, 0)}

@@ -20,6 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jaxtyping import PyTree
 
@@ -53,12 +54,16 @@ class Rules(NamedTuple):
       tangent: the transpose of `backward`. It gives the outputs' tangents, from the operands'.
       specialise: gives the plan for all three once it is known which gradients are wanted, so that the forward pass can
         prepare for them. The residuals must keep their structure. An enclosing derivative may then want others.
+      saves_outputs: if True, the other two passes get the pair of the outputs and the residuals.
+      checkpoint_name: names both, for a remat policy.
     """
 
     forward: Callable[[Plan, Operands], tuple[Outputs, Residuals]]
     backward: Callable[[Plan, Operands, Residuals, Cotangents, GradientDtypes], Gradients]
     tangent: Callable[[Plan, Operands, Residuals, Tangents], Tangents]
     specialise: Callable[[Plan, GradientDtypes], Plan] = lambda plan, _: plan
+    saves_outputs: bool = False
+    checkpoint_name: str | None = None
 
 
 def apply(rules: Rules, plan: Hashable, operands: Operands) -> Outputs:
@@ -85,6 +90,11 @@ def values_and_requests(primals: Primals) -> tuple[PyTree, Requests]:
 
     values = jax.tree.map(lambda primal: primal.value, primals)
     return values, jax.tree.map(request, primals)
+
+
+def named(tree: PyTree, name: str | None) -> PyTree:
+    """`tree`, which a remat policy can then save by that name. It must be named in the forward rule itself."""
+    return tree if name is None else jax.tree.map(lambda x: checkpoint_name(x, name), tree)
 
 
 def is_wanted(request: jax.Array) -> bool:
@@ -173,8 +183,9 @@ def _forward_fwd(
     operands, requests = values_and_requests(primals)
     plan = _specialised(rules, plan, keeps_residuals, requests)
     # Going through `_forward` again keeps an enclosing derivative out of the kernel.
-    outputs, residuals = _forward(rules, plan, True, operands)
-    return (outputs, residuals if keeps_residuals else None), _SavedByForward(operands, residuals, requests)
+    outputs, residuals = named(_forward(rules, plan, True, operands), rules.checkpoint_name)
+    saved = _SavedByForward(operands, (outputs, residuals) if rules.saves_outputs else residuals, requests)
+    return (outputs, residuals if keeps_residuals else None), saved
 
 
 def _forward_bwd(

@@ -37,6 +37,8 @@ def attention(
     logits_soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
     return_residual: bool = False,
+    invariant: bool = False,
+    checkpoint_name: str | None = None,
     policy: PrecisionPolicy | None = None,
     implementation: Implementation | None = "auto",
     config: AttentionConfig | None = None,

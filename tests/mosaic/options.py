@@ -16,6 +16,7 @@ _STATIC_VALUES = {
     "scratch_bytes": (2**17, 2**30),
     "tail": ("bucket", "renormalize"),
     "k": (1, 130),
+    "checkpoint_name": ("saved",),
     "gated_activation": (lambda gate, up: (jnp.clip(up, -7, 7) + 1) * jax.nn.gelu(jnp.minimum(gate, 7)),),
     "activation": (jax.nn.relu, jax.nn.gelu),
 }

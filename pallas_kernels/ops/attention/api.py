@@ -16,7 +16,7 @@ from pallas_kernels.core.types import HostOrDeviceArray, ShapeAndDtype
 from pallas_kernels.ops.attention import checks, gpu_cudnn, masks
 from pallas_kernels.ops.attention.config import AttentionConfig
 from pallas_kernels.ops.attention.implementations import IMPLEMENTATIONS
-from pallas_kernels.ops.attention.plan import Arrays, Call, Options, Results
+from pallas_kernels.ops.attention.plan import Arrays, Call, Results
 
 
 @declares(BF16)
@@ -37,6 +37,8 @@ def attention(
     logits_soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
     return_residual: bool = False,
+    invariant: bool = False,
+    checkpoint_name: str | None = None,
     policy: PrecisionPolicy | None = None,
     implementation: Implementation | None = "auto",
     config: AttentionConfig | None = None,
@@ -62,6 +64,9 @@ def attention(
       logits_soft_cap: scores become cap·tanh(score/cap).
       sinks: `[N]` scores that join each softmax and have no value.
       return_residual: also return the differentiable float32 log-sum-exp, `[B, T, N]`.
+      invariant: whether a query's output has the same bits however the sequence is cut into calls, and in
+        `paged_attention`.
+      checkpoint_name: names the output and the softmax's statistics, so that a remat policy can keep them.
       policy: how to round. None narrows nothing.
       implementation: "auto" (or None), "tpu", "gpu" (cuDNN), "interpret" or "xla".
       config: tile sizes; None picks them.
@@ -87,6 +92,8 @@ def attention(
         logits_soft_cap=logits_soft_cap,
         sinks=sinks,
         return_residual=return_residual,
+        invariant=invariant,
+        checkpoint_name=checkpoint_name,
         policy=policy,
         config=config,
     )
@@ -110,6 +117,8 @@ def checked_call(
     logits_soft_cap: float | None,
     sinks: ArrayLike | None,
     return_residual: bool,
+    invariant: bool,
+    checkpoint_name: str | None,
     policy: PrecisionPolicy | None,
     config: AttentionConfig | None,
 ) -> Call:
@@ -139,13 +148,13 @@ def checked_call(
     if isinstance(scale, jax.core.Tracer):
         q = scaled_query(q, scale, positions.query_lengths)
         scale = 1.0
-    scale = head_size**-0.5 if scale is None else arguments.number("scale", scale)
-    if logits_soft_cap is not None:
-        logits_soft_cap = arguments.number("logits_soft_cap", logits_soft_cap, positive=True)
+    if not isinstance(checkpoint_name, str | None):
+        raise TypeError(f"checkpoint_name: expected a string or None, got {checkpoint_name!r}")
 
+    options = checks.options(resolved_policy, config, head_size, scale, logits_soft_cap, window, invariant)
     return Call(
         Arrays(q, k, v, bias, sinks, mask, positions),
-        Options(resolved_policy, arguments.config(config, AttentionConfig), scale, logits_soft_cap, window),
+        options._replace(checkpoint_name=checkpoint_name),
         explicit_policy=policy,
         return_residual=arguments.flag("return_residual", return_residual),
     )

@@ -10,8 +10,11 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, Shaped
 
 from pallas_kernels.core import arguments, meshes
+from pallas_kernels.core.precision import PrecisionPolicy
 from pallas_kernels.core.types import HostOrDeviceArray, Shape
+from pallas_kernels.ops.attention.config import AttentionConfig
 from pallas_kernels.ops.attention.masks import SegmentIds, Window
+from pallas_kernels.ops.attention.plan import Options
 
 _INT32 = np.iinfo(np.int32)
 
@@ -64,6 +67,26 @@ def window(size: int | Sequence[int] | None, is_causal: bool) -> Window:
     return Window(left, right)
 
 
+def options(
+    policy: PrecisionPolicy,
+    config: AttentionConfig | None,
+    head_size: int,
+    scale: ArrayLike | None,
+    soft_cap: float | None,
+    window: Window,
+    invariant: bool,
+) -> Options:
+    """The static arguments that `attention` and `paged_attention` share."""
+    return Options(
+        policy,
+        arguments.config(config, AttentionConfig),
+        scale=head_size**-0.5 if scale is None else arguments.number("scale", scale),
+        soft_cap=None if soft_cap is None else arguments.number("logits_soft_cap", soft_cap, positive=True),
+        window=window,
+        is_invariant=arguments.flag("invariant", invariant),
+    )
+
+
 def offset_is_given_if_needed(q_offset: ArrayLike | None, window: Window, queries: int, keys: int) -> None:
     """Libraries disagree on where fewer queries stand among the keys, so there is no default for that."""
     if q_offset is None and window.is_bounded and queries != keys:
@@ -89,12 +112,12 @@ def mesh_is_seen_if_balanced() -> None:
 
 def offset(q_offset: ArrayLike | None, batch: int) -> HostOrDeviceArray:
     """An int32 scalar or [B]."""
-    return _int32("q_offset", 0 if q_offset is None else q_offset, shapes=[(), (batch,)])
+    return int32("q_offset", 0 if q_offset is None else q_offset, shapes=[(), (batch,)])
 
 
 def lengths(name: str, value: ArrayLike | None, batch: int, longest: int) -> HostOrDeviceArray | None:
     """int32 [B], if there are lengths."""
-    return None if value is None else _int32(name, value, shapes=[(batch,)], low=0, high=longest)
+    return None if value is None else int32(name, value, shapes=[(batch,)], low=0, high=longest)
 
 
 def is_segment_pair(ids: object) -> bool:
@@ -115,7 +138,7 @@ def segment_ids(
         return None
 
     def for_every_example(given: ArrayLike, length: int) -> Int[Array, "B length"]:
-        checked = _int32("segment_ids", given, shapes=[(batch, length), (length,)])
+        checked = int32("segment_ids", given, shapes=[(batch, length), (length,)])
         return jnp.broadcast_to(checked, (batch, length))
 
     if is_segment_pair(ids):
@@ -129,7 +152,7 @@ def segment_ids(
     return SegmentIds(for_every_example(query_ids, queries), for_every_example(key_ids, keys))
 
 
-def _int32(
+def int32(
     name: str, value: ArrayLike, shapes: Sequence[Shape], low: int = _INT32.min, high: int = _INT32.max
 ) -> HostOrDeviceArray:
     """Integers with one of the `shapes`. Those whose values are known must lie from `low` to `high`."""

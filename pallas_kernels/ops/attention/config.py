@@ -13,6 +13,7 @@ _BUFFERS = 2  # Pallas holds each input and output block twice, so that copies o
 _LIVE_TILES = 8  # float32 arrays of one tile's size that the backward pass may hold at once.
 _SMALL_BLOCKS_BYTES = MIB  # For the statistics, intervals and segment ids.
 _SHORTEST_SPAN = 8192  # Each further span reads Q and dO again, and reads and writes dQ in float32.
+INVARIANT_TILE_KEYS = 256  # These tiles, which start at key 0, settle the order of a query's sums.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,12 +45,13 @@ class AttentionConfig:
             self, heads=1, queries=LANES, keys=LANES, compute_queries=LANES, compute_keys=LANES, span=LANES
         )
 
-    def fitted(self, query: ShapeAndDtype, key: ShapeAndDtype) -> "AttentionConfig":
+    def fitted(self, query: ShapeAndDtype, key: ShapeAndDtype, heads_per_register: int = 1) -> "AttentionConfig":
         """The sizes that a call really uses.
 
         Args:
           query: an array, or its shape and dtype, `[B, T, N, H]`.
           key: likewise, `[B, S, K, H]`.
+          heads_per_register: how many heads lie side by side in one, so that no block can part them.
 
         Returns:
           Sizes cut down to the arrays, in which tiles divide blocks and blocks divide spans.
@@ -59,20 +61,50 @@ class AttentionConfig:
         group_size = heads // kv_heads
 
         def splits_evenly(block_heads: int) -> bool:
-            """A block holds an equal part of one key head's group, or whole groups."""
-            return heads % block_heads == 0 and (group_size % block_heads == 0 or block_heads % group_size == 0)
+            """A block holds an equal part of the query heads of one register of key heads, or of several whole ones."""
+            sharing = group_size * heads_per_register
+            return heads % block_heads == 0 and (sharing % block_heads == 0 or block_heads % sharing == 0)
+
+        candidates = range(heads_per_register, max(min(self.heads, heads), heads_per_register) + 1, heads_per_register)
 
         tile_queries = tiling.even_tile(queries, self.compute_queries)
         tile_keys = tiling.even_tile(keys, self.compute_keys)
         block_keys = tiling.even_tile(keys, min(self.keys, self.span), multiple=tile_keys)
         return AttentionConfig(
-            heads=max(filter(splits_evenly, range(1, min(self.heads, heads) + 1))),
+            heads=max(filter(splits_evenly, candidates)),
             queries=tiling.even_tile(queries, self.queries, multiple=tile_queries),
             keys=block_keys,
             compute_queries=tile_queries,
             compute_keys=tile_keys,
             span=tiling.even_tile(keys, self.span, multiple=block_keys),
         )
+
+
+def invariant(config: AttentionConfig, backend: Backend) -> AttentionConfig:
+    """`config` with the tile that `invariant=True` needs. Only a TPU's sums do not depend on the number of queries."""
+    queries = config.compute_queries if backend.implementation == "tpu" else LANES
+    return dataclasses.replace(config, compute_queries=queries, compute_keys=INVARIANT_TILE_KEYS)
+
+
+def forward_heads(config: AttentionConfig, query: ShapeAndDtype, value: ShapeAndDtype, backend: Backend) -> int:
+    """The heads in a block of the forward kernel, given the default `config`. Several can share a turn of its loop."""
+    _, _, heads, head_size = query.shape
+    group_size = heads // value.shape[2]
+    width = tiling.round_up(head_size, LANES) + tiling.round_up(value.shape[-1], LANES)
+    row_bytes = _BUFFERS * width * max(query.dtype.itemsize, value.dtype.itemsize)
+
+    def fits(block_heads: int) -> bool:
+        of_queries = block_heads * config.queries * (row_bytes + _FLOAT32_BYTES * value.shape[-1])
+        of_keys = max(block_heads // group_size, 2) * config.keys * row_bytes
+        leaves_a_core_work = block_heads * backend.chip.info.num_cores <= heads
+        return leaves_a_core_work and of_queries + of_keys <= backend.chip.vmem_budget * 7 // 10
+
+    return max([config.heads, *filter(fits, (2, 4, 8))])
+
+
+def can_pair_heads(key: ShapeAndDtype, value: ShapeAndDtype) -> bool:
+    """Whether every register of [B, S, K·H] would hold two whole heads."""
+    return key.shape[3] == value.shape[3] == LANES // 2 and key.shape[2] % 2 == 0
 
 
 def default_for_xla(
@@ -105,6 +137,7 @@ def default_for_tpu(
     group_size = heads // kv_heads
     itemsize = max(x.dtype.itemsize for x in (query, key, value))
     width = tiling.round_up(head_size, LANES) + tiling.round_up(value.shape[-1], LANES)  # H + V, as VMEM pads them.
+    least_heads = 2 if can_pair_heads(key, value) else 1
     is_decoding = queries <= LANES
     visible_keys = keys
     if window.left is not None and window.right is not None:
@@ -123,7 +156,8 @@ def default_for_tpu(
 
     def longest_span(block_heads: int) -> int:
         """The keys whose dK and dV fit in VMEM beside the rest of the backward kernel, which needs the most."""
-        block_kv_heads = max(block_heads // group_size, 1)
+        block_heads = max(block_heads, least_heads)
+        block_kv_heads = max(block_heads // group_size, least_heads)
         query_rows = block_heads * tiling.round_up(min(block_queries, queries), LANES)
         key_rows = block_kv_heads * min(block_keys, keys)
 

@@ -64,7 +64,7 @@ def keeps_queries_whole(
     """Whether the devices should merge their softmaxes, although some of them could split the queries."""
     query, key, value = call.arrays.query, call.arrays.key, call.arrays.value
     devices = partition.devices("keys")
-    if sequence_order == "balanced" or devices == 1:
+    if sequence_order == "balanced" or devices == 1 or call.options.is_invariant:
         return False
     if partition.devices("length") < devices:  # The other devices would repeat the work.
         return True
@@ -87,14 +87,18 @@ def schedule(
     comes_balanced = given == "balanced"
     queries = Layout(partition.axes("length"), arrays.query.shape[1] // partition.devices("length"), comes_balanced)
     keys = Layout(partition.axes("keys"), arrays.key.shape[1] // partition.devices("keys"), comes_balanced)
-    if partition.devices("length") == 1:
+    if call.options.is_invariant:  # Any other method would change the order of a query's sums.
+        if exchange == "ring":
+            raise ValueError("key_exchange: expected 'auto' or 'gather' with invariant=True, got 'ring'")
+        exchange = "gather"
+    elif partition.devices("length") == 1:
         return Schedule("merge", queries, keys, comes_balanced)
 
-    is_aligned = queries == keys and not has_offset and not comes_balanced
+    is_aligned = queries == keys and not has_offset and not comes_balanced and not call.options.is_invariant
     if is_aligned and exchange != "ring" and (halo := _halo(window, keys.length)):
         return Schedule("halo", queries, keys, comes_balanced, halo)  # Each device has the same work already.
 
-    if window.is_bounded and queries.length % 2 == 0:
+    if window.is_bounded and queries.length % 2 == 0 and queries.axes:
         queries = queries._replace(is_balanced=True)
     if exchange == "auto":
         shards = partition.devices("batch") * min(partition.devices("heads"), arrays.key.shape[2])

@@ -24,6 +24,7 @@ _UNSERVED = {
     "bias": "it would be rounded to 16 bits, and a row that it hides whole would not give 0",
     "mask": "a query that sees no key would not give 0",
     "return_residual": "it would be rounded to 16 bits, and have no gradient",
+    "invariant": "the order of its sums depends on the shapes",
     **dict.fromkeys(("q_offset", "segment_ids", "logits_soft_cap", "sinks"), "JAX does not pass it to cuDNN"),
 }
 
@@ -40,6 +41,7 @@ class Request(NamedTuple):
     scale: float = 1.0
     window: masks.Window = masks.Window()
     given: frozenset[str] = frozenset()  # The names of the other arguments that have an effect.
+    checkpoint_name: str | None = None
 
     @property
     def dtype(self) -> DTypeLike | None:
@@ -115,6 +117,7 @@ def _request(call: Call) -> Request:
         "q_offset": options.window.is_bounded and (isinstance(q_offset, jax.Array) or q_offset.any()),
         "logits_soft_cap": options.soft_cap is not None,
         "return_residual": call.return_residual,
+        "invariant": options.is_invariant,
     }
     _, queries, _, head_size = arrays.query.shape
     _, keys, _, value_size = arrays.value.shape
@@ -128,6 +131,7 @@ def _request(call: Call) -> Request:
         scale=options.scale,
         window=options.window,
         given=frozenset(name for name, is_given in has_effect.items() if is_given),
+        checkpoint_name=options.checkpoint_name,
     )
 
 
@@ -224,7 +228,7 @@ def _differentiable(request: Request, operands: _Operands) -> jax.Array:
 
 def _differentiable_fwd(request: Request, primals: PyTree) -> tuple[jax.Array, PyTree]:
     operands, gradient_requests = autodiff.values_and_requests(primals)
-    out, pull_back = _forward(request, operands)
+    out, pull_back = autodiff.named(_forward(request, operands), request.checkpoint_name)
     return out, (operands, pull_back, gradient_requests)
 
 

@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from pallas_kernels.core import gathered
 from pallas_kernels.core.backend import Backend, Implementation
 from pallas_kernels.core.types import ShapeAndDtype
 from pallas_kernels.ops.attention import config, gpu_cudnn, masks, tpu_backward, tpu_blocks, tpu_forward, vjp, xla
 from pallas_kernels.ops.attention.plan import Arrays, Call, Operands, Options, Plan, Results
+from pallas_kernels.pallas import tiling
 from pallas_kernels.pallas.tiling import LANES
 
 # From the query, key and value, whether there is a bias or a mask, the window, and the back end.
@@ -27,13 +29,15 @@ class Tiled:
     Attributes:
       default_config: the tiles that `config=None` stands for.
       loadable: converts the operands to dtypes that it can read.
-      merges_heads: from the sizes of a key and of a value, its choice of `Plan.merged_heads`.
+      merges_heads: its choice of `Plan.merged_heads`.
+      most_examples: how many with masks of their own it takes at once, given the tiles and the number of queries.
       passes: its forward and backward passes.
     """
 
     default_config: DefaultConfig
     loadable: Callable[[Operands], Operands]
-    merges_heads: Callable[[int, int], bool]
+    merges_heads: Callable[[Operands], bool]
+    most_examples: Callable[[config.AttentionConfig, int], int]
     passes: vjp.Passes
 
     def attend(self, call: Call, backend: Backend) -> Results:
@@ -49,24 +53,30 @@ class Tiled:
             sinks = operands.sinks.astype(jnp.float32)[:, None]
             operands = operands._replace(sinks=jnp.broadcast_to(sinks, (heads, queries)))
 
+        if operands.mask is not None:
+            operands = operands._replace(intervals=masks.within_mask(operands.intervals, operands.mask))
+
         # Padded queries are zeroed only at the end of a head's queries, and folding would put some in the middle.
-        is_folded = _should_fold_heads(operands) and not has_padded_queries
+        is_folded = _should_fold_heads(operands) and not has_padded_queries and not options.is_invariant
         if is_folded:
             operands = _fold_heads(operands, group_size=heads // kv_heads)
+        if options.is_invariant:
+            operands = _in_whole_tiles(operands, queries_too=backend.implementation == "xla")
         operands = self.loadable(operands)
         plan = _plan(self, options, backend, operands)
-        query, key, value = map(plan.to_layout, (operands.query, operands.key, operands.value))
 
-        results = vjp.attend(self.passes, plan, operands._replace(query=query, key=key, value=value))
+        def attend(operands: Operands) -> Results:
+            query, key, value = map(plan.to_layout, (operands.query, operands.key, operands.value))
+            in_layout = operands._replace(query=query, key=key, value=value)
+            return vjp.attend(self.passes, plan, in_layout, options.checkpoint_name)
+
+        results = _in_batches(attend, operands, self.most_examples(plan.config, operands.query.shape[1]))
 
         out = plan.from_layout(results.out, plan.heads)
         if is_folded:
             out = _regrouped(out, heads, queries)
-        return Results(
-            out=out.astype(options.policy.output_dtype),
-            m=results.m.reshape(batch, heads, queries).swapaxes(1, 2),
-            log_l=results.log_l.reshape(batch, heads, queries).swapaxes(1, 2),
-        )
+        m, log_l = (x.reshape(batch, heads, -1).swapaxes(1, 2) for x in (results.m, results.log_l))
+        return jax.tree.map(lambda x: x[:, :queries], Results(out.astype(options.policy.output_dtype), m, log_l))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,6 +96,7 @@ _TPU_KERNELS = Tiled(
     default_config=config.default_for_tpu,
     loadable=tpu_blocks.loadable,
     merges_heads=tpu_blocks.can_merge_heads,
+    most_examples=tpu_blocks.most_examples,
     passes=vjp.Passes(tpu_forward.forward, tpu_backward.backward),
 )
 IMPLEMENTATIONS: dict[Implementation, Tiled | External] = {
@@ -94,7 +105,8 @@ IMPLEMENTATIONS: dict[Implementation, Tiled | External] = {
     "xla": Tiled(
         default_config=config.default_for_xla,
         loadable=lambda operands: operands,
-        merges_heads=lambda head_size, value_size: False,
+        merges_heads=lambda operands: False,
+        most_examples=lambda config, queries: masks.FAR,
         passes=vjp.Passes(xla.forward, xla.backward),
     ),
     "gpu": External(default_config=config.default_for_xla, attend=gpu_cudnn.attend),
@@ -117,10 +129,19 @@ def _plan(tiled: Tiled, options: Options, backend: Backend, operands: Operands) 
     _, _, kv_heads, value_size = value.shape
     has_bias_or_mask = operands.bias is not None or operands.mask is not None
     tile_sizes = options.config or tiled.default_config(query, key, value, has_bias_or_mask, options.window, backend)
+    if options.is_invariant:
+        tile_sizes = config.invariant(tile_sizes, backend)
+    is_merged = tiled.merges_heads(operands)
+    heads_per_register = 2 if is_merged and head_size % LANES else 1
+    fitted = forward = tile_sizes.fitted(query, key, heads_per_register)
+    if options.config is None and not has_bias_or_mask:
+        widened = dataclasses.replace(fitted, heads=config.forward_heads(fitted, query, value, backend))
+        forward = widened.fitted(query, key, heads_per_register)
     return Plan(
         policy=options.policy,
         backend=backend,
-        config=tile_sizes.fitted(query, key),
+        config=fitted,
+        forward_heads=forward.heads,
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
@@ -128,8 +149,58 @@ def _plan(tiled: Tiled, options: Options, backend: Backend, operands: Operands) 
         scale=options.scale,
         soft_cap=options.soft_cap,
         has_bias=operands.bias is not None,
-        merged_heads=tiled.merges_heads(head_size, value_size),
+        merged_heads=is_merged,
+        is_invariant=options.is_invariant,
     )
+
+
+def _in_whole_tiles(operands: Operands, queries_too: bool) -> Operands:
+    """Pads the keys, and perhaps the queries, so that no tile is cut down to fit. No query sees the padding."""
+    query, key, value, bias, sinks, mask, intervals = operands
+    queries = tiling.round_up(query.shape[1], LANES) if queries_too else query.shape[1]
+    keys = tiling.round_up(key.shape[1], config.INVARIANT_TILE_KEYS)
+
+    def tokens(x: jax.Array, length: int) -> jax.Array:
+        x = gathered.as_array(x) if x.shape[1] < length else x
+        return tiling.padded(x, length, *x.shape[2:])
+
+    def like_scores(x: jax.Array) -> jax.Array:
+        return tiling.padded(
+            x, *(1 if own == 1 else size for own, size in zip(x.shape[2:], (queries, keys), strict=True))
+        )
+
+    start, stop, sees_all, ids = intervals
+    if ids is not None:
+        ids = masks.SegmentIds(tokens(ids.query, queries), tokens(ids.key, keys))
+    bias, mask = jax.tree.map(like_scores, (bias, mask))
+    return Operands(
+        tokens(query, queries),
+        tokens(key, keys),
+        tokens(value, keys),
+        bias,
+        None if sinks is None else tokens(sinks, queries),
+        mask,
+        masks.Intervals(tokens(start, queries), tokens(stop, queries), tokens(sees_all, queries), ids),
+    )
+
+
+def _in_batches(attend: Callable[[Operands], Results], operands: Operands, most: int) -> Results:
+    """`attend` on at most `most` examples at a time, if they have masks of their own."""
+    batch = len(operands.intervals.start)
+    if batch <= most:
+        return attend(operands)
+    per_example = operands._replace(
+        key=gathered.as_array(operands.key),
+        value=gathered.as_array(operands.value),
+        bias=None if operands.bias is None else operands.bias.astype(jnp.float32),  # Its gradient may be a sum.
+        sinks=None,
+    )
+
+    def one_batch(start: int) -> Results:
+        own = jax.tree.map(lambda x: x if len(x) == 1 else x[start : start + most], per_example)
+        return attend(own._replace(sinks=operands.sinks))
+
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *map(one_batch, range(0, batch, most)))
 
 
 def _should_fold_heads(operands: Operands) -> bool:

@@ -1,7 +1,7 @@
-"""Causality, windows, lengths and segments, all as one interval of keys for each query.
+"""Causality, windows, lengths, segments and the extent of a dense mask, all as one interval of keys for each query.
 
-Kernels know nothing else about them. The intervals take memory linear in the length, and their extremes say which
-tiles to skip and which need no mask. With causal attention over 6 tokens, in tiles of 3 queries:
+The intervals take memory linear in the length, and their extremes say which tiles to skip and which need no mask.
+With causal attention over 6 tokens, in tiles of 3 queries:
 
     query        0  1  2  |  3  4  5
     start        0  0  0  |  0  0  0      A query sees the keys in range(start, stop).
@@ -17,7 +17,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from pallas_kernels.core.types import HostOrDeviceArray, Index
 from pallas_kernels.pallas import tiling
@@ -57,7 +57,7 @@ class Intervals(NamedTuple):
 
     start: Int[Array, "B T"]
     stop: Int[Array, "B T"]
-    sees_all: Bool[Array, "B T"]  # False where keys of other segments are scattered inside the interval.
+    sees_all: Bool[Array, "B T"]  # False where other segments, or a dense mask, leave gaps in the interval.
     segment_ids: SegmentIds | None
 
 
@@ -109,6 +109,29 @@ def _segment_intervals(ids: SegmentIds) -> tuple[Int[Array, " T"], Int[Array, " 
     start = key_position[run_start]
     stop = jnp.where(segment_size > 0, key_position[run_stop - 1] + 1, 0)
     return start, stop, stop - start == segment_size
+
+
+def within_mask(intervals: Intervals, mask: Bool[Array, "#B #N #T #S"]) -> Intervals:
+    """Narrows each interval to the first and the last key that `mask` shows to any head."""
+    keys = mask.shape[3]
+    first = jnp.arange(keys, dtype=jnp.int32)
+    width = FAR if keys == 1 else 1  # Of the keys that one entry stands for.
+    start = jnp.where(mask, first, FAR).min(axis=(1, 3))
+    stop = jnp.where(mask, first + width, 0).max(axis=(1, 3))
+    is_solid = mask.sum(axis=3, dtype=jnp.int32).min(axis=1) * width == stop - start
+    start, stop, sees_all = jnp.broadcast_arrays(
+        jnp.maximum(intervals.start, start), jnp.minimum(intervals.stop, stop), intervals.sees_all & is_solid
+    )
+    return Intervals(start, stop, sees_all, intervals.segment_ids)
+
+
+def shown_tiles(mask: Shaped[Array, "#B #N #T #S"], queries: int, keys: int) -> Bool[Array, "#B #tiles #tiles"]:
+    """Whether `mask` shows anything in each tile of that many queries and keys. It may have gaps inside an interval."""
+    batch, heads, rows, columns = mask.shape
+    queries, keys = min(queries, rows), min(keys, columns)
+    mask = tiling.padded(mask, tiling.round_up(rows, queries), tiling.round_up(columns, keys)) != 0
+    by_queries = mask.reshape(batch, heads, -1, queries, mask.shape[3]).any(axis=(1, 3))
+    return by_queries.reshape(*by_queries.shape[:2], -1, keys).any(axis=3)
 
 
 def tile_bounds(intervals: Intervals, padded_queries: int, tile_queries: int) -> TileBounds:

@@ -113,6 +113,8 @@ def update_softmax(plan: Plan, state: Softmax, tile: Tile) -> Softmax:
     to_log2 = plan.deferred_scale * LOG2_E
     m_next = jnp.maximum(m_prev, tile.scores.max(axis=0, keepdims=True))
     alpha = jnp.exp2((m_prev - m_next) * to_log2)  # Earlier terms were taken against the old maximum.
+    if plan.is_invariant:  # A tile that a query does not see must change nothing, however inexact exp2 is.
+        alpha = jnp.where(m_next == m_prev, 1, alpha)
     p = jnp.exp2((tile.scores - m_next) * to_log2)
     l_next = alpha * l_prev + p.sum(axis=0, keepdims=True)
     acc_next = alpha * acc_prev + _dot(plan, tile.value.T, p)

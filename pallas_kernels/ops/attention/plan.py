@@ -18,6 +18,7 @@ from pallas_kernels.core.precision import PrecisionPolicy
 from pallas_kernels.core.types import ShapeAndDtype
 from pallas_kernels.ops.attention.config import AttentionConfig
 from pallas_kernels.ops.attention.masks import Intervals, Positions, Window
+from pallas_kernels.pallas.tiling import LANES
 
 Leaf = TypeVar("Leaf", covariant=True)
 
@@ -42,6 +43,8 @@ class Options(NamedTuple):
     scale: float
     soft_cap: float | None
     window: Window
+    is_invariant: bool = False
+    checkpoint_name: str | None = None
 
 
 class Call(NamedTuple):
@@ -103,6 +106,7 @@ class Plan:
       policy: how products are rounded.
       backend: what the call is built for.
       config: the tile sizes, already fitted to the arrays.
+      forward_heads: the query heads in a block of the forward pass, which has more room than the backward one.
       heads: N.
       kv_heads: K.
       head_size: H.
@@ -112,12 +116,14 @@ class Plan:
       has_bias: whether a bias is added to the scores.
       merged_heads: the layout of the query, key, value and output. If True they are [B, T, N·H], as projections make
         them. If False they are transposed to [B, N, T, H].
+      is_invariant: whether a query's bits must not depend on how its sequence is cut into calls.
       float32_dots: whether bfloat16 operands are multiplied as float32 arrays of the same values.
     """
 
     policy: PrecisionPolicy
     backend: Backend
     config: AttentionConfig
+    forward_heads: int
     heads: int
     kv_heads: int
     head_size: int
@@ -126,12 +132,18 @@ class Plan:
     soft_cap: float | None
     has_bias: bool
     merged_heads: bool
+    is_invariant: bool
     float32_dots: bool = False
 
     @property
     def group_size(self) -> int:
         """The query heads that share a key head."""
         return self.heads // self.kv_heads
+
+    @property
+    def heads_per_register(self) -> int:
+        """Merged heads of size 64 lie two to a register."""
+        return 2 if self.merged_heads and self.head_size % LANES else 1
 
     @property
     def deferred_scale(self) -> float:
@@ -142,6 +154,11 @@ class Plan:
         """
         can_wait = self.scale > 0 and self.soft_cap is None and not self.has_bias
         return self.scale if can_wait else 1.0
+
+    @property
+    def always_masks(self) -> bool:
+        """Without a mask in between, a compiler may fuse a score's last product into the next sum, and move a bit."""
+        return self.is_invariant and (self.soft_cap is not None or self.deferred_scale != self.scale)
 
     @property
     def sequence_axis(self) -> int:

@@ -37,6 +37,8 @@ _SIGNATURE = Signature(
         "logits_soft_cap": STATIC,
         "sinks": Argument(Kind.FLOATS, "heads"),
         "return_residual": FLAG,
+        "invariant": FLAG,
+        "checkpoint_name": STATIC,
     },
     output_axes="batch length heads",
     mesh_keywords={

@@ -54,10 +54,9 @@ from pallas_kernels.ops.attention import tpu_bias
 from pallas_kernels.ops.attention.math import Statistics
 from pallas_kernels.ops.attention.plan import Gradients, Operands, Plan
 from pallas_kernels.ops.attention.tpu_blocks import BlockIndex, Blocks, Inputs, KeyRanges
-from pallas_kernels.ops.attention.tpu_tiles import TileView, for_each_head_and_tile, for_each_tile, zero_by_tiles
+from pallas_kernels.ops.attention.tpu_tiles import TileView, for_each_tile, store_by_tiles, zero_by_tiles
 from pallas_kernels.pallas import tiling
 from pallas_kernels.pallas.launch import launch
-from pallas_kernels.pallas.loops import tile_slice
 
 
 class _Tables(NamedTuple):
@@ -122,12 +121,12 @@ def _kernel(
 
     @pl.when(starts_dk_dv)
     def zero_dk_dv() -> None:
-        zero_by_tiles(acc.dk, axis=1, tile=config.compute_keys)
-        zero_by_tiles(acc.dv, axis=1, tile=config.compute_keys)
+        zero_by_tiles(plan, acc.dk, axis=1, tile=config.compute_keys)
+        zero_by_tiles(plan, acc.dv, axis=1, tile=config.compute_keys)
 
     @pl.when(starts_dq)
     def zero_dq() -> None:
-        zero_by_tiles(acc.dq, axis=2, tile=config.compute_queries)
+        zero_by_tiles(plan, acc.dq, axis=2, tile=config.compute_queries)
 
     def add_tile(view: TileView) -> None:
         tile = view.load()
@@ -147,29 +146,20 @@ def _kernel(
         for_each_tile(blocks, tables.ranges, refs, step.block, add_tile)
 
     # The scores are scale·Q·K, so dQ and dK lack that factor, which is applied once as they are stored.
-    def store_dq_tile(head: Index, query_tile: Index) -> None:
-        queries = tile_slice(query_tile, config.compute_queries)
-        rows = blocks.head_rows(head, queries, plan.head_size)
-        dq = (acc.dq[head, :, queries] * plan.scale).T
-        if earlier_dq_ref is not None:
-            dq += earlier_dq_ref[rows]
-        out.dq[rows] = dq.astype(out.dq.dtype)
+    def dq(head: Index, queries: pl.Slice) -> jax.Array:
+        return (acc.dq[head, :, queries] * plan.scale).T
 
     # A finished example still holds its last block of dQ, which the zeroed accumulator must not overwrite.
     @pl.when(ends_dq & step.has_queries)
     def store_dq() -> None:
-        for_each_head_and_tile(config.heads, blocks.query_tiles_per_block, store_dq_tile)
-
-    def store_dk_dv_tile(kv_head: Index, key_tile: Index) -> None:
-        keys = tile_slice(key_tile, config.compute_keys)
-        dk = acc.dk[kv_head, keys, :] * plan.scale
-        out.dk[blocks.head_rows(kv_head, keys, plan.head_size)] = dk.astype(out.dk.dtype)
-        dv = acc.dv[kv_head, keys, :]
-        out.dv[blocks.head_rows(kv_head, keys, plan.value_size)] = dv.astype(out.dv.dtype)
+        shape = (config.heads, config.queries, plan.head_size)
+        store_by_tiles(blocks, out.dq, shape, config.compute_queries, dq, added=earlier_dq_ref)
 
     @pl.when(ends_dk_dv)
     def store_dk_dv() -> None:
-        for_each_head_and_tile(blocks.kv_heads_per_block, config.span // config.compute_keys, store_dk_dv_tile)
+        tile = config.compute_keys
+        store_by_tiles(blocks, out.dk, acc.dk.shape, tile, lambda head, keys: acc.dk[head, keys, :] * plan.scale)
+        store_by_tiles(blocks, out.dv, acc.dv.shape, tile, lambda head, keys: acc.dv[head, keys, :])
 
 
 def backward(

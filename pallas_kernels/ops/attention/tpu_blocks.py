@@ -11,15 +11,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from pallas_kernels.core.types import Index, ShapeAndDtype
+from pallas_kernels.core.types import Index, Ref, ShapeAndDtype
 from pallas_kernels.ops.attention import masks
+from pallas_kernels.ops.attention.config import AttentionConfig, can_pair_heads
 from pallas_kernels.ops.attention.plan import Operands, Plan
 from pallas_kernels.pallas import tiling
 from pallas_kernels.pallas.loops import tile_slice
 
 _MOST_TILES = 2**14  # Of queries, over all examples that have masks of their own. The tables must fit in SMEM.
+_WORD_BITS = 32
 
 Leaf = TypeVar("Leaf")
 
@@ -55,15 +57,26 @@ class KeyRanges(NamedTuple):
     tiles: masks.TileBounds
     first_key_block: Int[Array, " B*query_blocks"]
     last_key_block: Int[Array, " B*query_blocks"]
+    shown: Int[Array, " words"] | None  # With a dense mask, a bit for each of `masks.shown_tiles`.
 
     def most_key_blocks(self) -> Int[Array, " 1"]:
         """The most that any block of queries needs, which is how many steps the grid takes over keys."""
         return jnp.max(self.last_key_block - self.first_key_block, keepdims=True) + 1
 
 
-def can_merge_heads(head_size: int, value_size: int) -> bool:
-    """A block can take some of the heads of [B, T, N·H] only if each head fills whole registers."""
-    return head_size % tiling.LANES == 0 and value_size % tiling.LANES == 0
+def can_merge_heads(operands: Operands) -> bool:
+    """A block can take some of the heads of [B, T, N·H] only in whole registers. The bias's kernel takes one head."""
+    fills_registers = operands.key.shape[3] % tiling.LANES == 0 and operands.value.shape[3] % tiling.LANES == 0
+    return fills_registers or (can_pair_heads(operands.key, operands.value) and operands.bias is None)
+
+
+def most_examples(config: AttentionConfig, queries: int) -> int:
+    """How many examples with masks of their own one launch can take."""
+    most = _MOST_TILES // (tiling.round_up(queries, config.queries) // config.compute_queries)
+    if not most:
+        limit = _MOST_TILES * config.compute_queries
+        raise ValueError(f"query: expected at most {limit} positions in an example with these tiles, got {queries}")
+    return most
 
 
 def loadable(operands: Operands) -> Operands:
@@ -90,7 +103,7 @@ class Blocks:
       query_tiles_per_block: the tiles of queries in a block.
       kv_heads_per_block: the key heads that a block of query heads reads.
       head_blocks_per_kv_block: the blocks of query heads that read the same block of key heads. It is more than 1 only
-        if a block holds part of a group, and then `kv_heads_per_block` is 1.
+        if that block is as small as it can be: one head, or one register of two.
     """
 
     def __init__(self, plan: Plan, operands: Operands) -> None:
@@ -102,14 +115,9 @@ class Blocks:
         self.query_blocks = pl.cdiv(plan.length(operands.query), config.queries)
         self.padded_queries = self.query_blocks * config.queries
         self.query_tiles_per_block = config.queries // config.compute_queries
-        self.kv_heads_per_block = max(config.heads // plan.group_size, 1)
-        self.head_blocks_per_kv_block = max(plan.group_size // config.heads, 1)
-
+        self.kv_heads_per_block = max(config.heads // plan.group_size, plan.heads_per_register)
+        self.head_blocks_per_kv_block = self.kv_heads_per_block * plan.group_size // config.heads
         self._examples_in_tables = len(operands.intervals.start)
-        if self._examples_in_tables * self.query_blocks * self.query_tiles_per_block > _MOST_TILES:
-            most = _MOST_TILES * config.compute_queries
-            got = self.batch * self.padded_queries
-            raise ValueError(f"query: expected at most {most} positions per call with these tiles, got {got}")
 
     def inputs(self) -> Inputs[jax.Array]:
         query, key, value, bias, _, mask, intervals = self.operands
@@ -149,7 +157,26 @@ class Blocks:
         last_key = jnp.where(sees_keys, stop, key_start + 1).max(axis=2) - 1
         last_block = last_key // self.config.keys
         first_block = jnp.minimum(first_key // self.config.keys, last_block)
-        return jax.tree.map(jnp.ravel, KeyRanges(tiles, first_block, last_block)), sees_keys.any(axis=2)
+        ranges = KeyRanges(tiles, first_block, last_block, self._shown_bits())
+        return jax.tree.map(jnp.ravel, ranges), sees_keys.any(axis=2)
+
+    def _shown_bits(self) -> Int[Array, " words"] | None:
+        if self.operands.mask is None:
+            return None
+        shown = masks.shown_tiles(self.operands.mask, self.config.compute_queries, self.config.compute_keys).ravel()
+        bits = tiling.padded(shown, tiling.round_up(len(shown), _WORD_BITS)).astype(jnp.int32).reshape(-1, _WORD_BITS)
+        return (bits << jnp.arange(_WORD_BITS, dtype=jnp.int32)).sum(axis=1, dtype=jnp.int32)
+
+    def is_shown(self, ranges: KeyRanges, example: Index, query_tile: Index, key_tile: Index) -> jax.Array:
+        """Whether the dense mask shows anything in a tile. Tiles count from the start of the sequence."""
+        assert self.operands.mask is not None and ranges.shown is not None
+        batch, _, queries, keys = self.operands.mask.shape
+        counts = batch, pl.cdiv(queries, self.config.compute_queries), pl.cdiv(keys, self.config.compute_keys)
+        bit = jnp.int32(0)
+        for index, count in zip((example, query_tile, key_tile), counts, strict=True):
+            bit = bit * count + jnp.minimum(index, count - 1)
+        word = ranges.shown[lax.div(bit, jnp.int32(_WORD_BITS))]
+        return (word >> lax.rem(bit, jnp.int32(_WORD_BITS))) & 1 == 1
 
     def example_entry(self, example: Index) -> Index:
         """An example's entry in a table. If all examples have the same masks, they share one."""
@@ -225,9 +252,23 @@ class Blocks:
 
         return pl.BlockSpec(block_shape, index_map)
 
-    def head_rows(self, head: Index, rows: pl.Slice, size: int) -> tuple[Index | pl.Slice | slice, ...]:
-        """The index of one head's [rows, size] in a ref whose spec is a `query_spec` or a `key_spec`."""
-        return (rows, tile_slice(head, size)) if self.plan.merged_heads else (head, rows, slice(None))
+    def kv_head(self, block: BlockIndex, head: Index) -> jax.Array:
+        """The key head, within its block, that a query head of `block` reads."""
+        if self.kv_heads_per_block > 1 and self.head_blocks_per_kv_block > 1:
+            head += lax.rem(block.heads, jnp.int32(self.head_blocks_per_kv_block)) * self.config.heads
+        return lax.div(head, jnp.int32(self.plan.group_size))
+
+    def register_rows(self, index: Index, rows: pl.Slice, size: int) -> tuple[Index | pl.Slice | slice, ...]:
+        """Where some rows of head number `index`, or of that pair of heads, lie in a `query_spec` or a `key_spec`."""
+        width = size * self.plan.heads_per_register
+        return (rows, tile_slice(index, width)) if self.plan.merged_heads else (index, rows, slice(None))
+
+    def load_head(self, ref: Ref, head: Index, rows: pl.Slice, size: int) -> Float[Array, "rows size"]:
+        """One head's rows, from such a ref."""
+        if self.plan.heads_per_register == 1:
+            return ref[self.register_rows(head, rows, size)]
+        pair = ref[self.register_rows(lax.div(head, jnp.int32(2)), rows, size)]
+        return jnp.where(lax.rem(head, jnp.int32(2)) == 0, pair[:, :size], pair[:, size:])
 
     def _shape_in_layout(self, heads: int, tokens: int, size: int) -> tuple[int | None, ...]:
         return (None, tokens, heads * size) if self.plan.merged_heads else (None, heads, tokens, size)

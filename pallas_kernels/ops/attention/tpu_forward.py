@@ -10,6 +10,7 @@ Over the key steps, VMEM keeps the block of queries and its `Softmax` state, so 
     acc_ref    [heads, V, queries]    Scratch: the output, transposed and not yet divided by l.
 """
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -24,10 +25,9 @@ from pallas_kernels.core.types import Index, Ref
 from pallas_kernels.ops.attention import math as tile_math
 from pallas_kernels.ops.attention.plan import ForwardOutputs, Operands, Plan
 from pallas_kernels.ops.attention.tpu_blocks import BlockIndex, Blocks, Inputs, KeyRanges
-from pallas_kernels.ops.attention.tpu_tiles import TileView, for_each_head_and_tile, for_each_tile, zero_by_tiles
+from pallas_kernels.ops.attention.tpu_tiles import TileView, for_each_tile, store_by_tiles, zero_by_tiles
 from pallas_kernels.pallas import tiling
 from pallas_kernels.pallas.launch import launch
-from pallas_kernels.pallas.loops import tile_slice
 
 # The rows of `m_l_ref`.
 _M = slice(0, 1)
@@ -68,10 +68,10 @@ def _kernel(
         m, l = tile_math.initial_m_and_l(plan, sinks, (config.heads, 1, config.queries))
         m_l_ref[:, _M, :] = m
         m_l_ref[:, _L, :] = l
-        zero_by_tiles(acc_ref, axis=2, tile=config.compute_queries)
+        zero_by_tiles(plan, acc_ref, axis=2, tile=config.compute_queries)
 
     def add_tile(view: TileView) -> None:
-        tile = view.load()
+        tile = view.load(is_forward=True)
         head, queries = view.head, view.queries
         state = tile_math.Softmax(
             m=m_l_ref[head, _M, queries], l=m_l_ref[head, _L, queries], acc=acc_ref[head, :, queries]
@@ -83,22 +83,20 @@ def _kernel(
 
     @pl.when(step.has_work)
     def add_block() -> None:
-        for_each_tile(blocks, tables.ranges, refs, step.block, add_tile)
+        for_each_tile(blocks, tables.ranges, refs, step.block, add_tile, is_forward=True)
 
-    def store_tile(head: Index, query_tile: Index) -> None:
-        queries = tile_slice(query_tile, config.compute_queries)
-        out = tile_math.output(l=m_l_ref[head, _L, queries], acc=acc_ref[head, :, queries])
-        out_ref[blocks.head_rows(head, queries, plan.value_size)] = out.astype(out_ref.dtype)
+    def output(head: Index, queries: pl.Slice) -> jax.Array:
+        return tile_math.output(l=m_l_ref[head, _L, queries], acc=acc_ref[head, :, queries])
 
     @pl.when(key_step == tables.key_steps[0] - 1)
     def store_output() -> None:
-        for_each_head_and_tile(config.heads, blocks.query_tiles_per_block, store_tile)
+        store_by_tiles(blocks, out_ref, (config.heads, config.queries, plan.value_size), config.compute_queries, output)
 
 
 def forward(plan: Plan, operands: Operands, out_dtype: DTypeLike) -> ForwardOutputs:
     """The forward pass, as `vjp.Passes` describes it."""
-    blocks = Blocks(plan, operands)
-    config = plan.config
+    config = dataclasses.replace(plan.config, heads=plan.forward_heads)
+    blocks = Blocks(dataclasses.replace(plan, config=config), operands)
     inputs = blocks.inputs()
     sinks = None if operands.sinks is None else tiling.padded(operands.sinks[:, None], blocks.padded_queries)
     ranges, _ = blocks.key_ranges()

@@ -38,17 +38,17 @@ class _Static(NamedTuple):
     plan: Plan
 
 
-class _Residuals(NamedTuple):
-    results: Results
-    tile_m: Float[Array, "B N T"]  # m as the tiles know it: finite, and without `Plan.deferred_scale`.
+# The results, and m as the tiles know it: finite, and without `Plan.deferred_scale`.
+_Saved = tuple[Results, Float[Array, "B N T"]]
 
 
-def attend(passes: Passes, plan: Plan, operands: Operands) -> Results:
+def attend(passes: Passes, plan: Plan, operands: Operands, checkpoint_name: str | None) -> Results:
     """The results of `passes.forward`, differentiable in the query, key, value, bias and sinks."""
-    return autodiff.apply(autodiff.Rules(_forward, _backward, _tangent), _Static(passes, plan), operands)
+    rules = autodiff.Rules(_forward, _backward, _tangent, saves_outputs=True, checkpoint_name=checkpoint_name)
+    return autodiff.apply(rules, _Static(passes, plan), operands)
 
 
-def _forward(static: _Static, operands: Operands) -> tuple[Results, _Residuals]:
+def _forward(static: _Static, operands: Operands) -> _Saved:
     passes, plan = static
     # TPU kernels cannot use float16, so a float16 output is cast later.
     out_dtype = jnp.bfloat16 if plan.policy.output_dtype == jnp.bfloat16 else jnp.float32
@@ -56,16 +56,13 @@ def _forward(static: _Static, operands: Operands) -> tuple[Results, _Residuals]:
     sees_nothing = l == 0
     log_l = elementary.log(jnp.where(sees_nothing, 1, l), plan.backend.ulps)
     m = jnp.where(sees_nothing, -jnp.inf, tile_m * plan.deferred_scale)
-    results = Results(out, m, log_l)
-    return results, _Residuals(results, tile_m)
+    return Results(out, m, log_l), tile_m
 
 
-def _backward(
-    static: _Static, operands: Operands, residuals: _Residuals, cotangents: Results, dtypes: PyTree
-) -> PyTree:
+def _backward(static: _Static, operands: Operands, saved: _Saved, cotangents: Results, dtypes: PyTree) -> PyTree:
     """`dtypes` and the result are `Operands`, with None for whatever needs no gradient."""
     passes, plan = static
-    results = residuals.results
+    results, tile_m = saved
     d_out = autodiff.with_zeros(cotangents.out, results.out)
     d_log_l = autodiff.with_zeros(cotangents.log_l, results.log_l)
 
@@ -74,7 +71,7 @@ def _backward(
     delta = jnp.where(has_keys, _dot_per_query(plan, d_out, results.out), 0) - d_log_l
     delta = jnp.where(results.m == -jnp.inf, 0, delta)
 
-    statistics = Statistics(m=residuals.tile_m, log2_l=results.log_l * LOG2_E, delta=delta)
+    statistics = Statistics(m=tile_m, log2_l=results.log_l * LOG2_E, delta=delta)
     wanted = Gradients(dq=dtypes.query, dk=dtypes.key, dv=dtypes.value, d_bias=dtypes.bias)
     dq, dk, dv, d_bias = passes.backward(plan, operands, statistics, d_out, wanted)
 
@@ -85,10 +82,10 @@ def _backward(
     return dtypes._replace(query=dq, key=dk, value=dv, bias=d_bias, sinks=d_sinks, mask=None, intervals=None)
 
 
-def _tangent(static: _Static, operands: Operands, residuals: _Residuals, tangents: PyTree) -> PyTree:
+def _tangent(static: _Static, operands: Operands, saved: _Saved, tangents: PyTree) -> PyTree:
     """The tangents of the `Results`, from those of the `Operands`."""
     passes, plan = static
-    results = residuals.results
+    results, tile_m = saved
     xla_plan = dataclasses.replace(plan, merged_heads=False)
 
     def for_xla(x: jax.Array, heads: int) -> Float[Array, "B N T H"]:
@@ -103,7 +100,7 @@ def _tangent(static: _Static, operands: Operands, residuals: _Residuals, tangent
 
     tangents = autodiff.with_zeros(tangents, operands._replace(mask=None, intervals=None))  # type: ignore[arg-type]
     log2_l = results.log_l * LOG2_E
-    acc, d_log_l = passes.tangent(xla_plan, all_for_xla(operands), residuals.tile_m, log2_l, all_for_xla(tangents))
+    acc, d_log_l = passes.tangent(xla_plan, all_for_xla(operands), tile_m, log2_l, all_for_xla(tangents))
     if operands.sinks is not None:
         d_log_l += jnp.where(results.m == -jnp.inf, 0, _sink_probability(operands.sinks, results) * tangents.sinks)
 

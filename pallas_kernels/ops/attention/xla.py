@@ -29,6 +29,8 @@ from pallas_kernels.ops.attention.plan import ForwardOutputs, Gradients, Operand
 from pallas_kernels.pallas import tiling
 
 Carry = TypeVar("Carry")
+# From an example and the position of a tile's first key, that tile's keys and values, [K, k, H] each.
+ReadKeys = Callable[[Index, Index], tuple[jax.Array, jax.Array]]
 
 
 class _Slice(NamedTuple):
@@ -77,7 +79,8 @@ class _QueryTile(NamedTuple):
 class _Loops:
     """The two loops over a call's tiles, and the loading of a tile's part of an array."""
 
-    def __init__(self, plan: Plan, operands: Operands) -> None:
+    def __init__(self, plan: Plan, operands: Operands, read_keys: ReadKeys | None = None) -> None:
+        self._read_keys = read_keys
         # On a CPU, JAX 0.10 and 0.11 cannot run the batched bfloat16 dots that a `vmap` with shared keys makes.
         lacks_bf16_dots = jax.__version_info__ < (0, 12, 1) and plan.backend.platform == "cpu"
         self.plan = dataclasses.replace(plan, float32_dots=lacks_bf16_dots and plan.policy.dot == "bf16")
@@ -91,6 +94,9 @@ class _Loops:
         # If all examples have the same masks, these have one row, to which JAX clamps any example's index.
         self.bounds = masks.tile_bounds(operands.intervals, self.query_tiles * self.tile_queries, self.tile_queries)
         self.intervals = masks.packed_intervals(operands.intervals, self.queries)
+        self.shown = None
+        if operands.mask is not None:  # JAX clamps an index to an axis of size 1 here too.
+            self.shown = masks.shown_tiles(operands.mask, self.tile_queries, self.tile_keys)
 
     def each_head(self, function: Callable[..., Carry]) -> Callable[..., Carry]:
         """A function of `math.py`, given the plan and mapped over a leading axis of heads."""
@@ -117,15 +123,22 @@ class _Loops:
         def step(number: jax.Array, carry: Carry) -> Carry:
             first_new_key = number * self.tile_keys
             keys = _Slice(jnp.minimum(first_new_key, self.keys - self.tile_keys), self.tile_keys)
-            key = self.key_rows(operands.key, at, keys)
-            value = self.key_rows(operands.value, at, keys)
+            if self._read_keys is None:
+                key, value = (self.key_rows(x, at, keys) for x in (operands.key, operands.value))
+            else:
+                key, value = (self._for_each_head(x, at, keys) for x in self._read_keys(at.example.start, keys.start))
             mask = self._mask(intervals, at, keys, first_new_key)
             bias = None if operands.bias is None else self.like_scores(operands.bias, at, keys)
             return body(carry, keys, self.each_head(tile_math.score_tile)(query, key, value, bias, mask))
 
+        def step_if_shown(number: jax.Array, carry: Carry) -> Carry:
+            if self.shown is None:
+                return step(number, carry)
+            return lax.cond(self.shown[at.example.start, at.number, number], step, lambda _, x: x, number, carry)
+
         start = self.bounds.any_start[at.example.start, at.number]
         stop = self.bounds.any_stop[at.example.start, at.number]
-        return self._loop(start // self.tile_keys, pl.cdiv(stop, jnp.int32(self.tile_keys)), step, carry)
+        return self._loop(start // self.tile_keys, pl.cdiv(stop, jnp.int32(self.tile_keys)), step_if_shown, carry)
 
     def query_rows(self, x: Float[Array, "B N T H"], at: _QueryTile) -> Float[Array, "N q H"]:
         """A tile's part of Q or dO, with its padding zeroed."""
@@ -135,6 +148,9 @@ class _Loops:
     def key_rows(self, x: Float[Array, "B K S H"], at: _QueryTile, keys: _Slice) -> Float[Array, "N k H"]:
         """A tile's part of K or V, with its padding zeroed, and repeated for each query head."""
         (rows,) = _take(x, (at.example, _ALL, keys))
+        return self._for_each_head(rows, at, keys)
+
+    def _for_each_head(self, rows: Float[Array, "K k H"], at: _QueryTile, keys: _Slice) -> Float[Array, "N k H"]:
         rows = _zero_padding(rows, keys.start, self.bounds.key_stop[at.example.start])
         return jnp.repeat(rows, self.plan.group_size, axis=0)
 
@@ -169,9 +185,9 @@ def _tile_size(length: int, most: int) -> int:
 _zero_padding = jax.vmap(masks.zero_tile_padding, in_axes=(0, None, None))  # Of every head.
 
 
-def forward(plan: Plan, operands: Operands, out_dtype: DTypeLike) -> ForwardOutputs:
-    """The forward pass, as `vjp.Passes` describes it."""
-    loops = _Loops(plan, operands)
+def forward(plan: Plan, operands: Operands, out_dtype: DTypeLike, read_keys: ReadKeys | None = None) -> ForwardOutputs:
+    """The forward pass, as `vjp.Passes` describes it. With `read_keys`, only the length of `operands.key` counts."""
+    loops = _Loops(plan, operands, read_keys)
 
     def add_tile(state: Softmax, keys: _Slice, tile: Tile) -> Softmax:
         return loops.each_head(tile_math.update_softmax)(state, tile)
