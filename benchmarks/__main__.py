@@ -16,11 +16,11 @@ from pallas_kernels.core import chips
 from pallas_kernels.ops.registry import KERNELS
 from pallas_kernels.testing.command import Command
 
-from . import attention, divergence, fused, grouped, models, moe, ratios, run, tables
+from . import attention, divergence, fused, grouped, models, moe, paged, ratios, run, tables
 from .cases import Case, ours
 
 WORST_SHOWN = 5  # Of each op, after a sweep.
-SUITES = (divergence, grouped, moe, attention, fused)
+SUITES = (divergence, grouped, moe, attention, paged, fused)
 COMMAND = Command("benchmarks", __doc__)
 KERNEL = flags.DEFINE_list("kernel", list(KERNELS), "Ops, separated by commas. Default: all.", COMMAND.flags)
 CHIP = flags.DEFINE_list("chip", list(chips.TPUS), "Chips to model. Default: all.", COMMAND.flags)

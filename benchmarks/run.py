@@ -37,7 +37,10 @@ def _bound(
 
 
 def _prepared(contender: Contender, inputs: Keywords) -> Keywords:
-    abstract = {name: x for name, x in inputs.items() if isinstance(x, jax.ShapeDtypeStruct)}
+    def is_abstract(argument: object) -> bool:
+        return any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(argument))
+
+    abstract = {name: x for name, x in inputs.items() if is_abstract(x)}
     rest = {name: x for name, x in inputs.items() if name not in abstract}
     return rest | jax.eval_shape(contender.prepare, abstract)
 

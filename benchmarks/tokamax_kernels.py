@@ -6,17 +6,22 @@ tokamax is imported only when one is called. The candidate tiles are not checked
 
 import functools
 import importlib.util
+import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.analysis import walker
 from pallas_kernels.core import chips
+from pallas_kernels.core.chips import Chip
 from pallas_kernels.pallas import tiling
 from pallas_kernels.pallas.tiling import LANES
 
@@ -190,6 +195,39 @@ def splash_tiles(length: int, head_size: int, window: int | None = None) -> list
         SplashTiles(block, block, min(block, 512), skips_diagonal, sequence_last)
         for block, skips_diagonal, sequence_last in itertools.product(blocks, skips, layouts)
     ]
+
+
+def paged_attention(chip: Chip, known: Mapping[str, np.ndarray], **inputs: jax.Array) -> object:
+    """Its batched ragged paged attention, on the arguments of `pk.paged_attention` and a cache in its own layout.
+
+    Its schedule comes from a kernel of its own, whose results `estimate` cannot know. So that is interpreted here for
+    the `known` page table and starts, free of charge.
+    """
+    from tokamax._src.ops.batched_rpa.kernel import scheduler, wrapper
+
+    batch, length, _, size = inputs["query"].shape
+    start, pages = known["start"], known["page_table"].ravel()
+    query_offsets = np.arange(batch + 1, dtype=np.int32) * length
+    kinds = np.int32([batch, batch, batch] if length == 1 else [0, 0, batch])  # Decoding, prefill and mixed.
+    generate = scheduler.generate_rpa_metadata
+
+    def interpreted(**options: Any) -> object:
+        tables = query_offsets, start, start, np.full_like(start, length), kinds, pages
+        with chips.targeting(chip.name):
+            return jax.device_get(jax.jit(functools.partial(generate, **options, interpret=True))(*tables))
+
+    def schedule(*_: jax.Array, **options: Any) -> object:
+        with ThreadPoolExecutor() as pool:  # Another thread is outside the present trace.
+            return jax.tree.map(jnp.asarray, pool.submit(interpreted, **options).result())
+
+    with mock.patch.object(scheduler, "generate_rpa_metadata", schedule):
+        return inspect.unwrap(wrapper.ragged_paged_attention)(
+            *(inputs[name].reshape(batch * length, -1, size) for name in ("query", "key", "value")),
+            inputs["cache"],
+            *map(jnp.asarray, (start + length, pages, query_offsets, kinds)),
+            sm_scale=size**-0.5,
+            vmem_limit_bytes=chip.vmem_budget,
+        )
 
 
 # Cross-entropy.

@@ -11,6 +11,8 @@ from pallas_kernels.analysis.numerics.emulator import emulate
 from pallas_kernels.core.precision import BF16, BF16X3, FP8, FP32, INT8, MXFP8, PrecisionPolicy
 from pallas_kernels.ops.attention.api import attention
 from pallas_kernels.ops.attention.config import AttentionConfig
+from pallas_kernels.ops.attention.paged.api import paged_attention
+from pallas_kernels.ops.attention.paged.cache import KVCache
 from pallas_kernels.ops.divergence.api import jsd, kl_div, kl_div_with_logits
 from pallas_kernels.ops.divergence.config import DivergenceConfig
 from pallas_kernels.ops.fused_loss.api import (
@@ -40,6 +42,7 @@ __all__ = [
     "Findings",
     "FusedLossConfig",
     "GroupedConfig",
+    "KVCache",
     "KernelSize",
     "Line",
     "LineSize",
@@ -59,6 +62,7 @@ __all__ = [
     "linear_top_k",
     "matmul",
     "moe",
+    "paged_attention",
     "preflight",
     "quantize",
     "sharding",

@@ -15,7 +15,16 @@ from pallas_kernels.analysis.cost import memory
 from pallas_kernels.core import backend, calls, chips
 from pallas_kernels.ops.registry import KERNELS
 from tests import real_sizes
-from tests.helpers import check, equations, every_family, every_kernel, every_tpu, small_inputs, training_step
+from tests.helpers import (
+    check,
+    equations,
+    every_family,
+    every_kernel,
+    every_tpu,
+    small_inputs,
+    training_step,
+    with_gradients_of,
+)
 
 
 @pytest.mark.structure
@@ -99,11 +108,11 @@ def test_an_unknown_chip_refuses_the_kernels():
 @every_family
 def test_arrays_that_are_kept_on_the_host_run_there(spec):
     call, arrays = calls.bind(spec.function, small_inputs(spec))
-    expected = call.with_gradients(arrays)
+    expected = with_gradients_of(spec, call)(arrays)
     on_the_host = jax.device_put(arrays, jax.devices("cpu")[0])
     with on_a_tpu("TPU v5 lite"):
         assert has_kernel(call, arrays)
-        got = call.with_gradients(on_the_host)
+        got = with_gradients_of(spec, call)(on_the_host)
     assert jax.tree.all(jax.tree.map(jnp.array_equal, got, expected))
 
 

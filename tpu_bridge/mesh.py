@@ -53,4 +53,5 @@ def on_mesh(spec: KernelSpec, mesh: jax.sharding.Mesh) -> KernelSpec:
         small_shape=divisible(spec.small_shape),
         real_shapes=tuple(map(divisible, spec.real_shapes)),
         excerpt=None,
+        same_bits=None,
     )

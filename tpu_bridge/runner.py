@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -100,7 +101,7 @@ class Runner:
             spec, given, judged_as=policy, emulate=self.emulate, seed=self.seed, implementation=self.implementation
         )
         result = _checks(found)
-        if spec.excerpt and not self.emulate and gpu_kernel != "cuDNN":
+        if (spec.excerpt or spec.same_bits) and not self.emulate and gpu_kernel != "cuDNN":
             result["batch_invariant"] = verdicts.batch_invariant(
                 spec, given, found.output, implementation=self.implementation
             )
@@ -164,7 +165,7 @@ def _lowers(spec: KernelSpec, given: Keywords, on: str) -> bool | str:
     """True, or why the forward and backward kernels do not lower for that chip."""
     call, arrays = calls.bind(spec.function, given, implementation="gpu" if on == "h100" else "tpu")
     try:
-        lowering.lower(call.with_gradients, arrays, on=on, export=False)
+        lowering.lower(functools.partial(call.with_gradients, wrt=spec.wrt), arrays, on=on, export=False)
     except Exception as error:
         return one_line(error)
     return True

@@ -1,7 +1,7 @@
 """An op's entry in the registry: all that sharding, the tests, the bridge and the benchmarks know of it."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -91,6 +91,7 @@ class KernelSpec:
       skips_unwanted_gradients: False if one kernel always writes all the operands' gradients.
       output_dtypes: `output_dtypes(inputs, policy)` gives each output's dtype, if not all are the policy's.
       excerpt: for a batch-invariant op, picks the inputs to run by themselves.
+      same_bits: `same_bits(op, inputs, options)` gives some outputs in several ways that must agree bit for bit.
       check_data: raises a ValueError if a user's arrays cannot be what they are called.
     """
 
@@ -113,6 +114,7 @@ class KernelSpec:
     skips_unwanted_gradients: bool = True
     output_dtypes: Callable[[Keywords, PrecisionPolicy], PyTree] | None = None
     excerpt: Callable[[Keywords], Excerpt] | None = None
+    same_bits: Callable[[Callable[..., PyTree], Keywords, Keywords], Sequence[jax.Array]] | None = None
     check_data: Callable[[Keywords], None] | None = None
 
     @property
@@ -129,6 +131,11 @@ class KernelSpec:
         """The arguments that a training step differentiates."""
         return tuple(name for name, argument in self.signature.arguments.items() if argument.trained)
 
+    @property
+    def wrt(self) -> tuple[()] | None:
+        """For `BoundFunction.with_gradients`: all the float arguments, or none if the op has no gradient."""
+        return None if self.trained else ()
+
     def inputs(self, shape: Shape | None = None, dtype: DTypeLike | None = None, seed: int = 0) -> Keywords:
         """Random arguments; by default small, and in the declared operand dtype."""
         rng = np.random.default_rng(seed)
@@ -140,7 +147,7 @@ class KernelSpec:
 
         def device_arrays() -> Keywords:
             inputs = self._make(lambda shape: jnp.zeros(shape, jnp.float32), shape, dtype)
-            concrete.update({name: x for name, x in inputs.items() if not isinstance(x, jax.Array)})
+            concrete.update({name: x for name, x in inputs.items() if not _is_on_device(x)})
             return {name: x for name, x in inputs.items() if name not in concrete}
 
         return jax.eval_shape(device_arrays) | concrete
@@ -174,3 +181,7 @@ class KernelSpec:
     def _split(self, mesh: AnyMesh, given: Keywords, named: Mapping[str, Axis]) -> PyTree:
         partition = splitting.choose(self.signature, given, mesh, named)
         return self.on_mesh(partition, given) if self.on_mesh else partition.map(self.function.on_one_device, given)
+
+
+def _is_on_device(argument: PyTree) -> bool:
+    return any(isinstance(x, jax.Array) for x in jax.tree.leaves(argument))

@@ -10,6 +10,7 @@ _FAMILIES = (
     "grouped",
     "moe",
     "attention",
+    "attention.paged",
     "fused_loss",
 )
 

@@ -38,6 +38,13 @@ def fold(count: int, body: Callable[[jax.Array, T], T], carry: T, unroll: int = 
     return carry
 
 
+def unrolled_loop(start: jax.Array, stop: jax.Array, body: Callable[[jax.Array], None], unroll: int) -> None:
+    """`loop` between traced bounds, with `unroll` indices in each turn while that many are left."""
+    turns = lax.div(stop - start, jnp.int32(unroll))
+    loop(turns, lambda turn: fold(unroll, lambda i, _: body(start + turn * unroll + i), None, unroll))
+    loop(stop, body, start=start + turns * unroll)
+
+
 def tile_slice(index: Index, size: int) -> pl.Slice:
     """The slice of tile number `index`, written so that Mosaic can see that it is aligned."""
     return pl.ds(pl.multiple_of(index * size, size), size)  # type: ignore[arg-type, return-value]

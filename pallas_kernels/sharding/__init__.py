@@ -9,7 +9,7 @@ from pallas_kernels.ops.attention.order import balanced_order
 from pallas_kernels.sharding.declaration import axes
 from pallas_kernels.sharding.dense import grouped_dense, matmul
 from pallas_kernels.sharding.experts import moe
-from pallas_kernels.sharding.heads import attention
+from pallas_kernels.sharding.heads import attention, paged_attention
 from pallas_kernels.sharding.losses import (
     distillation_loss,
     jsd,
@@ -34,6 +34,7 @@ __all__ = [
     "linear_top_k",
     "matmul",
     "moe",
+    "paged_attention",
     "token_log_probs",
     "topk_distillation_loss",
 ]

@@ -58,6 +58,7 @@ def compare(
         inputs,
         policy=judged_as,
         output_dtypes=spec.output_dtypes(inputs, judged_as) if spec.output_dtypes else None,
+        gradients=bool(spec.trained),
         seed=seed,
         options=options,
         emulate=emulate,
@@ -67,7 +68,13 @@ def compare(
 def batch_invariant(
     spec: KernelSpec, inputs: Keywords, whole: PyTree, function: Function | None = None, **options: object
 ) -> bool:
-    """Whether the spec's excerpt, run by itself, has the very bits that it has in `whole`, the output for `inputs`."""
+    """Whether the spec's excerpt, run by itself, has the very bits that it has in `whole`, the output for `inputs`.
+
+    If the spec has `same_bits` instead, whether those agree.
+    """
+    if spec.same_bits:
+        first, *others = spec.same_bits(function or spec.function, inputs, options)
+        return all(jnp.array_equal(first, other) for other in others)
     assert spec.excerpt is not None
     excerpt = spec.excerpt(inputs)
     call, arrays = calls.bind(function or spec.function, excerpt.inputs, **options)

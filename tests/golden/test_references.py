@@ -7,7 +7,7 @@ import pytest
 from pallas_kernels import FP32
 from pallas_kernels.analysis.numerics import tolerance
 from pallas_kernels.core import calls, chips
-from tests.helpers import every_kernel, floats_of, small_inputs
+from tests.helpers import every_kernel, floats_of, small_inputs, with_gradients_of
 
 
 @pytest.mark.slow
@@ -15,12 +15,12 @@ from tests.helpers import every_kernel, floats_of, small_inputs
 def test_reference_matches_float64(spec):
     call, arrays = calls.bind(lambda **x: floats_of(spec.reference(**x)), small_inputs(spec, "float32"))
     oracle = calls.BoundFunction(spec.oracle, call.static)
-    exact = {name: np.asarray(x, np.float64 if calls.is_float(x) else None) for name, x in arrays.items()}
+    exact = jax.tree.map(lambda x: np.asarray(x, np.float64 if calls.is_float(x) else None), arrays)
     rng = np.random.default_rng(0)
     expected = floats_of(oracle(exact))
     cotangent = rng.standard_normal(expected.shape).astype(np.float32)
     derive = jax.jit(
-        lambda *args: tolerance.derive(call.with_gradients, args, FP32, chips.CPU_ULPS, tolerance.Rounding())
+        lambda *args: tolerance.derive(with_gradients_of(spec, call), args, FP32, chips.CPU_ULPS, tolerance.Rounding())
     )
     output, gradients = derive(arrays, cotangent)
 

@@ -7,7 +7,14 @@ import pytest
 
 from pallas_kernels.core import calls
 from pallas_kernels.ops.registry import KERNELS
-from tests.helpers import every_implementation, every_kernel, floats_of, skip_unless_offered, small_inputs, without_gpu
+from tests.helpers import (
+    every_differentiable,
+    every_implementation,
+    floats_of,
+    skip_unless_offered,
+    small_inputs,
+    without_gpu,
+)
 from tests.ops.attention.cases import EVERY_OPTION
 from tests.ops.fused_loss.cases import CASES as FUSED
 
@@ -44,7 +51,7 @@ def assert_slopes_match(spec, inputs, **options):
 
 
 @pytest.mark.slow
-@every_kernel
+@every_differentiable
 @every_implementation
 def test_a_gradient_has_a_derivative_in_the_loss_weights(spec, implementation):
     skip_unless_offered(implementation, spec)
@@ -61,7 +68,7 @@ def test_and_so_with_every_option(name):
 
 
 @pytest.mark.slow
-@every_kernel
+@every_differentiable
 @without_gpu
 def test_a_hessian_raises(spec, implementation):
     call, arrays = calls.bind(spec.function, small_inputs(spec, "float32"), implementation=implementation)

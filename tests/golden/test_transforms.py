@@ -14,12 +14,14 @@ from pallas_kernels.core.signature import Kind
 from tests.helpers import (
     check,
     equations,
+    every_differentiable,
     every_family,
     every_implementation,
     every_kernel,
     skip_unless_offered,
     small_inputs,
     training_step,
+    with_gradients_of,
 )
 
 
@@ -74,7 +76,7 @@ def test_the_same_lowers_for_a_tpu(spec, check_vma, on):
     mesh = AbstractMesh((2,), ("devices",), (AxisType.Auto,), abstract_device=device)
     call, arrays = calls.bind(shard_map_of_scan_of_vmap_of_remat(spec, mesh, "tpu", check_vma), spec.abstract_inputs())
     with jax.sharding.use_abstract_mesh(mesh):
-        lowering.lower(call.with_gradients, arrays, on=on, export=False)
+        lowering.lower(with_gradients_of(spec, call), arrays, on=on, export=False)
 
 
 @pytest.mark.slow
@@ -126,7 +128,7 @@ def kernel_outputs(step, arrays):
     return [[x.aval for x in eqn.outvars] for eqn in equations(step, arrays) if eqn.primitive.name == "pallas_call"]
 
 
-@every_kernel
+@every_differentiable
 def test_only_wanted_gradients_are_written_however_one_trace_is_reused(spec):
     """JAX remembers a rule's residual structure from its latest use only."""
     call, arrays = calls.bind(spec.function, spec.abstract_inputs(), implementation="tpu")

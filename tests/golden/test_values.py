@@ -8,7 +8,7 @@ import pallas_kernels as pk
 from pallas_kernels.core import calls
 from pallas_kernels.ops.registry import KERNELS
 from pallas_kernels.testing import verdicts
-from tests.helpers import GPU, check, every_family, every_kernel, skip_unless_offered, small_inputs
+from tests.helpers import GPU, check, every_family, every_kernel, floats_of, skip_unless_offered, small_inputs
 
 
 @every_kernel
@@ -42,8 +42,8 @@ def test_an_explicit_policy_narrows(spec):
     inputs, options = small_inputs(spec, "float32"), {"implementation": "interpret", "config": spec.small_config}
     narrowed = check(spec, inputs | {"policy": pk.BF16.with_output(jnp.float32)}, **options).output
     call, arrays = calls.bind(spec.reference, inputs)
-    exact = jax.jit(call)(arrays)
-    assert jnp.abs(narrowed - exact).max() > 1e-4 * jnp.abs(exact).max()
+    exact = floats_of(jax.jit(call)(arrays))
+    assert jnp.abs(floats_of(narrowed) - exact).max() > 1e-4 * jnp.abs(exact).max()
 
 
 CONTROLS = {f"{spec.name}: {c.name}": (spec, c) for spec in KERNELS.values() for c in spec.controls}

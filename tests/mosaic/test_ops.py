@@ -1,7 +1,9 @@
 """Compiles every op of the registry, forward and backward."""
 
+import functools
 import itertools
 
+import jax
 import pytest
 
 import pallas_kernels as pk
@@ -58,3 +60,17 @@ def test_attentions_largest_default_kernels_are_small():
     found = verdicts(spec, {"largest": inputs}, "v6e")
     tools.assert_compiled(found)
     assert max(kernel.size.operations for kernel in found["largest"]) <= MOST_OPERATIONS
+
+
+@every_tpu
+def test_paged_attention_with_each_cache_in_both_kernels(on):
+    spec, calls = KERNELS["paged_attention"], {}
+    caches = (("int8", 128), ("float8_e4m3fn", 32), ("bfloat16", 16), ("bfloat16", 1536), ("float32", 5))
+    for (dtype, page_size), (length, size) in itertools.product(caches, ((1, 128), (512, 64))):
+        inputs = spec.abstract_inputs((2, length, 4096, 32, 8, size))
+        inputs["cache"] = jax.eval_shape(functools.partial(pk.KVCache.zeros, 64, page_size, 8, size, dtype))
+        inputs["page_table"] = tools.array(2, 4096 // page_size + 1, dtype="int32")
+        calls[dtype, page_size, length] = tools.traced(*training_step(spec, inputs), on=on)
+    found = tools.verdicts(calls, on)
+    tools.assert_compiled(found)
+    assert max(kernel.size.operations for kernels in found.values() for kernel in kernels) <= MOST_OPERATIONS

@@ -193,3 +193,14 @@ def test_keys_that_would_fill_the_memory_go_round_a_ring(on):
         assert "all_gather" not in dict(collectives(training(), *long))
     with pod(on, EXPLICIT, context=4), pk.sharding.axes(key_exchange="ring"), jax.enable_x64():
         assert pk.preflight(training(), *long_context(None, "context"), on=on).findings == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("queries", [512, 1])
+def test_an_invariant_call_keeps_its_bits_over_a_split_sequence(queries):
+    query, key, value = normal(3, 1, 512, 1, 8)
+    options = {"is_causal": True, "invariant": True, "local_window_size": 100}
+    expected = pk.attention(query, key, value, **options)[:, -queries:]
+    with jax.set_mesh(mesh(a=4)), pk.sharding.axes(sequence_axis="a"):
+        got = pk.attention(query[:, -queries:], key, value, q_offset=512 - queries, **options)
+    np.testing.assert_array_equal(got, expected)

@@ -17,7 +17,7 @@ from pallas_kernels.analysis.compiler import lowering
 from pallas_kernels.core import calls, splitting
 from pallas_kernels.nnx import GroupedDense, MixtureOfExperts, attention_fn
 from pallas_kernels.ops.registry import KERNELS
-from tests.helpers import every_family, every_kernel, floats_of
+from tests.helpers import every_family, every_kernel, floats_of, with_gradients_of
 from tests.sharding.tools import (
     AUTO,
     EXPLICIT,
@@ -45,9 +45,9 @@ def even_shape(spec):
     return tuple(size + -size % 4 for size in spec.small_shape)
 
 
-def with_gradients(op, inputs):
+def with_gradients(op, inputs, wrt=None):
     call, arrays = calls.bind(op, inputs)
-    return jax.jit(call.with_gradients)(arrays)
+    return jax.jit(functools.partial(call.with_gradients, wrt=wrt))(arrays)
 
 
 def resharded(op, **specs):
@@ -64,17 +64,18 @@ def test_a_declaration_splits_the_work_and_lowers(spec, kind, on):
     call, arrays = calls.bind(spec.function, spec.abstract_inputs(even_shape(spec)))
     with pod(on, kind), pk.sharding.axes(**ROLES):
         arrays = jax.tree.map(lambda x: shaped(x.shape, dtype=x.dtype), arrays)
-        lowering.lower(call.with_gradients, arrays, on=on, export=False)
-        assert any(name == "psum" for name, _ in collectives(call.with_gradients, arrays)) or spec.name == "attention"
+        lowering.lower(with_gradients_of(spec, call), arrays, on=on, export=False)
+        has_a_sum = any(name == "psum" for name, _ in collectives(with_gradients_of(spec, call), arrays))
+        assert has_a_sum or spec.name.endswith("attention")
 
 
 @pytest.mark.slow
 @every_kernel
 def test_a_declaration_matches_one_device(spec):
     inputs = spec.inputs(even_shape(spec), "float32")
-    expected = with_gradients(spec.function, inputs)
+    expected = with_gradients(spec.function, inputs, spec.wrt)
     with jax.set_mesh(mesh()), pk.sharding.axes(**ROLES):
-        got = with_gradients(spec.function, inputs)
+        got = with_gradients(spec.function, inputs, spec.wrt)
     assert_close(got, expected)
     assert not floats_of(got[0]).sharding.is_fully_replicated
 
@@ -83,7 +84,9 @@ def test_a_declaration_matches_one_device(spec):
 def test_no_declaration_lowers_and_warns_once(spec):
     call, arrays = calls.bind(spec.function, spec.abstract_inputs())
     with pod("v5p"), pytest.warns(UserWarning, match=r"replicated.*pk\.sharding\.axes") as caught:
-        lowering.lower(call.with_gradients, jax.tree.map(lambda x: shaped(x.shape, dtype=x.dtype), arrays), on="v5p")
+        lowering.lower(
+            with_gradients_of(spec, call), jax.tree.map(lambda x: shaped(x.shape, dtype=x.dtype), arrays), on="v5p"
+        )
     assert len([x for x in caught if x.category is UserWarning]) == 1
 
 
@@ -103,7 +106,7 @@ def test_a_shard_map_over_some_axes_lowers(spec, check_vma, kind):
 
     with pod("v6e", kind), pk.sharding.axes(**ROLES):
         stacked = jax.tree.map(lambda x: shaped((2, *x.shape), "c", dtype=x.dtype), arrays)
-        lowering.lower(calls.BoundFunction(stages, ()).with_gradients, stacked, on="v6e", export=False)
+        lowering.lower(with_gradients_of(spec, calls.BoundFunction(stages, ())), stacked, on="v6e", export=False)
 
 
 @every_family
@@ -112,7 +115,7 @@ def test_pipeline_stages_under_vmap_lower(spec):
     stages = calls.BoundFunction(lambda **stacked: jax.vmap(call, spmd_axis_name="c")(stacked), ())
     with pod("v6e"), pk.sharding.axes(**ROLES):
         stacked = jax.tree.map(lambda x: shaped((2, *x.shape), "c", dtype=x.dtype), arrays)
-        lowering.lower(stages.with_gradients, stacked, on="v6e", export=False)
+        lowering.lower(with_gradients_of(spec, stages), stacked, on="v6e", export=False)
 
 
 # Explicit axes.

@@ -20,7 +20,7 @@ from pallas_kernels import sharding
 from pallas_kernels.core import calls
 from pallas_kernels.ops.registry import KERNELS
 from pallas_kernels.testing import verdicts
-from tests.helpers import check, every_kernel, floats_of
+from tests.helpers import check, every_kernel, floats_of, with_gradients_of
 from tests.sharding.tools import mesh, normal
 
 NAMES, RNG = ("a", "b", "c"), np.random.default_rng(0)
@@ -93,7 +93,7 @@ def test_matches_one_device_and_gathers_nothing(spec):
     check(spec, inputs, wrapper, implementation="interpret")
 
     call, arrays = calls.bind(wrapper, inputs)
-    program = jax.jit(call.with_gradients).lower(arrays)
+    program = jax.jit(with_gradients_of(spec, call)).lower(arrays)
     sums = re.findall(r'"stablehlo.all_reduce".*?\) -> \(?(tensor<[^>]*>)', program.as_text(), re.DOTALL)
     assert (sums or spec.name not in CASES) and not [x for x in sums if "bf16" in x]
     if spec.name in ("jsd", "distillation_loss", "grouped_dense", "attention"):  # One of each wrapper, as "xla".
@@ -107,8 +107,8 @@ def test_lowers_for_a_tpu_mesh(spec):
     op, shape, more = sharded_case(spec)
     pod = AbstractMesh((2, 2, 2), NAMES, (AxisType.Auto,) * 3, abstract_device=AbstractDevice("TPU v5 lite", 1, "tpu"))
     call, arrays = calls.bind(op, spec.abstract_inputs(shape) | more, mesh=pod)
-    assert pk.preflight(call.with_gradients, arrays, on="v5e").findings == []
-    assert pk.audit(call.with_gradients, arrays, on="v5e").findings == []
+    assert pk.preflight(with_gradients_of(spec, call), arrays, on="v5e").findings == []
+    assert pk.audit(with_gradients_of(spec, call), arrays, on="v5e").findings == []
 
 
 def test_classes_cost_only_statistics_per_row():

@@ -44,9 +44,17 @@ class Tiled:
         return _attend_in_tiles(self, call.options, backend, call.arrays)
 
     def attend_within(
-        self, options: Options, backend: Backend, operands: Operands, has_padded_queries: bool
+        self,
+        options: Options,
+        backend: Backend,
+        operands: Operands,
+        has_padded_queries: bool,
+        run: Callable[[Plan, Operands], Results] | None = None,
     ) -> Results:
-        """For operands whose intervals are worked out, and whose other arrays are still as `Arrays` has them."""
+        """For operands whose intervals are worked out, and whose other arrays are still as `Arrays` has them.
+
+        If there is a `run`, it takes the place of the differentiable passes.
+        """
         batch, queries, heads, _ = operands.query.shape
         _, _, kv_heads, _ = operands.key.shape
         if operands.sinks is not None:  # One for each query, since a folded head's queries come from several heads.
@@ -68,7 +76,7 @@ class Tiled:
         def attend(operands: Operands) -> Results:
             query, key, value = map(plan.to_layout, (operands.query, operands.key, operands.value))
             in_layout = operands._replace(query=query, key=key, value=value)
-            return vjp.attend(self.passes, plan, in_layout, options.checkpoint_name)
+            return run(plan, in_layout) if run else vjp.attend(self.passes, plan, in_layout, options.checkpoint_name)
 
         results = _in_batches(attend, operands, self.most_examples(plan.config, operands.query.shape[1]))
 

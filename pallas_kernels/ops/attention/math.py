@@ -82,7 +82,13 @@ def score_tile(
     mask: Bool[Array, "k q"] | None,
 ) -> Tile:
     """K·Qᵀ scaled, capped, biased and masked, in that order."""
-    scores = _dot(plan, key, query, mxu.NT)
+    return Tile(query, key, value, *scores_of(plan, _dot(plan, key, query, mxu.NT), bias, mask))
+
+
+def scores_of(
+    plan: Plan, scores: jax.Array, bias: jax.Array | None, mask: jax.Array | None
+) -> tuple[jax.Array, jax.Array | None]:
+    """`Tile.scores` and `Tile.tanh`, from the products of keys and queries."""
     tanh = None
     if plan.soft_cap is not None:
         scores, tanh = elementary.soft_cap(scores, plan.soft_cap, plan.backend.ulps, plan.scale)
@@ -92,7 +98,7 @@ def score_tile(
         scores += bias
     if mask is not None:
         scores = jnp.where(mask, scores, -jnp.inf)
-    return Tile(query, key, value, scores, tanh)
+    return scores, tanh
 
 
 def initial_m_and_l(plan: Plan, sinks: jax.Array | None, shape: Shape) -> tuple[jax.Array, jax.Array]:
@@ -109,16 +115,22 @@ def initial_m_and_l(plan: Plan, sinks: jax.Array | None, shape: Shape) -> tuple[
 
 def update_softmax(plan: Plan, state: Softmax, tile: Tile) -> Softmax:
     """One step of the online softmax."""
-    m_prev, l_prev, acc_prev = state
+    m_next, l_next, alpha, p = exponentials(plan, state, tile.scores, axis=0)
+    return Softmax(m_next, l_next, alpha * state.acc + _dot(plan, tile.value.T, p))
+
+
+def exponentials(
+    plan: Plan, state: Softmax, scores: jax.Array, axis: int
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """The next m and l, the factor alpha for the earlier sums, and p. The keys lie along `axis`."""
+    m_prev, l_prev, _ = state
     to_log2 = plan.deferred_scale * LOG2_E
-    m_next = jnp.maximum(m_prev, tile.scores.max(axis=0, keepdims=True))
+    m_next = jnp.maximum(m_prev, scores.max(axis, keepdims=True))
     alpha = jnp.exp2((m_prev - m_next) * to_log2)  # Earlier terms were taken against the old maximum.
     if plan.is_invariant:  # A tile that a query does not see must change nothing, however inexact exp2 is.
         alpha = jnp.where(m_next == m_prev, 1, alpha)
-    p = jnp.exp2((tile.scores - m_next) * to_log2)
-    l_next = alpha * l_prev + p.sum(axis=0, keepdims=True)
-    acc_next = alpha * acc_prev + _dot(plan, tile.value.T, p)
-    return Softmax(m_next, l_next, acc_next)
+    p = jnp.exp2((scores - m_next) * to_log2)
+    return m_next, alpha * l_prev + p.sum(axis, keepdims=True), alpha, p
 
 
 def output(l: Float[Array, "1 q"], acc: Float[Array, "V q"]) -> Float[Array, "q V"]:

@@ -29,8 +29,8 @@ from pallas_kernels.ops.attention.plan import ForwardOutputs, Gradients, Operand
 from pallas_kernels.pallas import tiling
 
 Carry = TypeVar("Carry")
-# From an example and the position of a tile's first key, that tile's keys and values, [K, k, H] each.
-ReadKeys = Callable[[Index, Index], tuple[jax.Array, jax.Array]]
+# From an example, the position of a tile's first key and its number of keys, to its keys and values, [K, k, H] each.
+ReadKeys = Callable[[Index, Index, int], tuple[jax.Array, jax.Array]]
 
 
 class _Slice(NamedTuple):
@@ -126,7 +126,7 @@ class _Loops:
             if self._read_keys is None:
                 key, value = (self.key_rows(x, at, keys) for x in (operands.key, operands.value))
             else:
-                key, value = (self._for_each_head(x, at, keys) for x in self._read_keys(at.example.start, keys.start))
+                key, value = (self._for_each_head(x, at, keys) for x in self._read_keys(at.example.start, *keys))
             mask = self._mask(intervals, at, keys, first_new_key)
             bias = None if operands.bias is None else self.like_scores(operands.bias, at, keys)
             return body(carry, keys, self.each_head(tile_math.score_tile)(query, key, value, bias, mask))

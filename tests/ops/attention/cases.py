@@ -24,6 +24,9 @@ def tiles(heads, span=1024):
 
 
 PACKED = np.int32([[1] * 150 + [2] * 130 + [3] * 100 + [0] * 20, [7, 8] * 50 + [9] * 200 + [7] * 100])
+GAPS = np.broadcast_to((np.arange(520) < 128) | (np.arange(520) >= 384), (2, 2, 260, 520)).copy()
+GAPS[1, 1, 200:, 300:] = True
+GAPS[0, :, :128, 128:] = False
 CASES = {
     "packed and scattered segments, causal, two spans, size 64": (
         qkv(2, 400, 400, 2, 2, 64) | {"segment_ids": PACKED, "is_causal": True},
@@ -59,6 +62,20 @@ CASES = {
     "two spans that the examples see with different numbers of queries, and sinks with no bias or cap": (
         qkv(2, 520, 300, 1, 1, 8) | {"query_seq_lengths": np.int32([520, 100]), "sinks": normal(1)},
         tiles(1, span=256),
+    ),
+    "pairs of heads of 64, with fewer in a block than share a pair of key heads": (
+        qkv(1, 200, 300, 8, 2, 64, dtype="bfloat16") | {"is_causal": True, "q_offset": 100},
+        tiles(2, span=256),
+    ),
+    "a mask with a whole tile hidden between others, and one head that sees more": (
+        qkv(2, 260, 520, 2, 1, 8) | {"mask": GAPS},
+        tiles(1),
+    ),
+    "invariant, with everything that is then padded": (
+        qkv(2, 130, 260, 2, 1, 8)
+        | {"invariant": True, "bias": normal(130, 260), "mask": GAPS[..., :130, :260], "sinks": normal(2)}
+        | {"segment_ids": (PACKED[:, :130], PACKED[:, :260]), "return_residual": True},
+        None,
     ),
     "one key, with segments": (
         qkv(2, 3, 1, 2, 2, 8) | {"segment_ids": (np.int32([[0, 1, 0], [2, 2, 1]]), np.int32([[0], [1]]))},

@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.ad_checkpoint import print_saved_residuals
 
 import pallas_kernels as pk
 from pallas_kernels import testing
 from pallas_kernels.core import chips
+from pallas_kernels.ops.attention import tpu_blocks
 from tests.helpers import check, training_step, without_gpu
 from tests.ops.attention.cases import CASES, SPEC, normal, qkv, tiles
 
@@ -84,3 +86,42 @@ def test_nan_in_padded_queries_that_share_a_key_head():
 def test_an_additive_mask_that_hides_a_whole_row():
     inputs = qkv(1, 8, 8, 1, 1, 4) | {"bias": np.float32(np.tri(8, k=-1) - 1) * np.float32(1e30)}
     check(SPEC, inputs)
+
+
+@without_gpu
+def test_a_tile_that_a_mask_hides_is_not_read(implementation):
+    clean = qkv(1, 8, 384, 1, 1, 8) | {"mask": np.arange(384) // 128 != 1}
+    dirty = clean | {"value": np.where(clean["mask"][:, None, None], clean["value"], np.nan)}
+    options = {"implementation": implementation, "config": tiles(1)}
+    np.testing.assert_array_equal(pk.attention(**dirty, **options), pk.attention(**clean, **options))
+
+
+@pytest.mark.slow
+def test_examples_take_turns_if_their_tables_do_not_fit(monkeypatch):
+    monkeypatch.setattr(tpu_blocks, "_MOST_TILES", 2)
+    inputs = qkv(3, 9, 9, 2, 1, 8) | {"key_value_seq_lengths": np.int32([9, 2, 5]), "bias": normal(9, 9)}
+    check(SPEC, inputs | {"sinks": normal(2)}, implementation="interpret")
+
+
+def test_very_many_short_examples_fit_smem():
+    inputs = SPEC.abstract_inputs((40000, 8, 1, 1, 128))
+    inputs["key_value_seq_lengths"] = jax.ShapeDtypeStruct((40000,), jnp.int32)
+    with chips.targeting("v6e"):
+        assert jax.eval_shape(*training_step(SPEC, inputs))[0].shape == (40000, 8, 1, 128)
+
+
+@pytest.mark.parametrize(("saved", "launches"), [("attention", 1), ("something else", 2)])
+def test_a_remat_policy_can_keep_the_output(saved, launches, capsys):
+    inputs = qkv(1, 16, 16, 2, 1, 8)
+
+    @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(saved))
+    def loss(inputs):
+        return jnp.sin(pk.attention(**inputs, checkpoint_name="attention")).sum()
+
+    parts = pk.estimate(jax.value_and_grad(loss), inputs).parts
+    once = pk.estimate(loss, inputs).parts["attention_forward"]
+    assert parts["attention_forward"].steps == launches * once.steps
+    expected = jax.grad(lambda inputs: jnp.sin(pk.attention(**inputs)).sum())(inputs)
+    assert jax.tree.all(jax.tree.map(functools.partial(np.allclose, atol=1e-6), jax.grad(loss)(inputs), expected))
+    print_saved_residuals(loss, inputs)
+    assert capsys.readouterr().out.count("f32[1,2,16,8]") == 2 - launches  # The output, once.

@@ -99,3 +99,15 @@ def test_memory_is_linear_at_128k_tokens(implementation):
         max(getattr(x.aval, "size", 0) for eqn in equations(step, arrays) for x in eqn.outvars) <= inputs["query"].size
     )
     assert implementation == "xla" or pk.preflight(step, arrays, on="7x").findings == []
+
+
+@pytest.mark.slow
+def test_a_causal_mask_array_skips_tiles():
+    inputs = SPEC.abstract_inputs((1, 4096, 8, 2, 128))
+    step, arrays = training_step(SPEC, inputs | {"is_causal": False, "mask": np.tri(4096, dtype=bool)})
+    assert pk.estimate(step, arrays).matmul_flops <= 1.15 * SPEC.minimum(inputs, True).matmul_flops
+
+
+@pytest.mark.slow
+def test_heads_of_64_move_no_padding():
+    assert max(cost(SHORT, which)[1] for which in PASSES) <= 1.2
