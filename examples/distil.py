@@ -1,33 +1,38 @@
-"""Distils GPT-2 into a small mixture of experts: python -m examples.distil [--text FILE] [--twin]."""
+"""Distils a language model into a few of its own layers, on the student's samples: python -m examples.distil."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 from absl import flags
-from flax import nnx
 from matplotlib.figure import Figure
 from rich.console import Console
 from rich.progress import track
+from safetensors import SafetensorError
 
-import pallas_kernels as pk
-from examples import gpt2, student
-from examples.gpt2 import GPT2
-from pallas_kernels.testing.command import Command
+from examples import llama, on_policy
+from examples.kernels import Kernels, Ours, PlainJax
+from examples.on_policy import Step
+from pallas_kernels.testing.command import Command, one_line
 
 COMMAND = Command("examples.distil", __doc__)
-TEXT = flags.DEFINE_string("text", None, "A UTF-8 file. By default, the teacher writes the text.", COMMAND.flags)
-STEPS = flags.DEFINE_integer("steps", 100, "Training steps.", flag_values=COMMAND.flags)
+MODEL = flags.DEFINE_string("model", llama.NAME, "The teacher: a folder, or a name on the hub.", COMMAND.flags)
+LAYERS = flags.DEFINE_integer(
+    "layers", 6, "How many of its layers the student starts from.", 1, flag_values=COMMAND.flags
+)
+TEXT = flags.DEFINE_string("text", None, "A UTF-8 file to take the prompts from.", COMMAND.flags)
+STEPS = flags.DEFINE_integer("steps", 40, "Training steps.", 1, flag_values=COMMAND.flags)
 BF16 = flags.DEFINE_bool("bf16", False, "Multiplies in bfloat16, as one would on a TPU.", COMMAND.flags)
-TWIN = flags.DEFINE_bool("twin", False, "Also trains the plain-JAX twin, and compares the curves.", COMMAND.flags)
-PLOT = flags.DEFINE_string("plot", "distillation.png", "Where to draw the loss.", COMMAND.flags)
+TWIN = flags.DEFINE_bool("twin", False, "Runs the plain-JAX loop for all the steps, not just one.", COMMAND.flags)
+PLOT = flags.DEFINE_string("plot", "distillation.png", "Where to draw the loss and the mismatch.", COMMAND.flags)
 
-BATCH, LENGTH = 4, 64
+BATCH, PROMPT_LENGTH, SAMPLED = 4, 8, 24
+LEARNING_RATE = 1e-3
 MOST_BYTES = 2**26
+PROMPTS = """The river froze early that year, and the ferry stayed in port. To bake good bread you need flour, water,
+salt and time. A prime number has exactly two divisors, one and itself. She opened the letter slowly, because she knew
+the handwriting. The moon pulls on the oceans, which is why there are tides. When a program runs slowly, measure it
+before you change it. The old town has narrow streets and a market on every Saturday morning."""
 
 
 def read_text(path: Path) -> str:
@@ -43,74 +48,75 @@ def read_text(path: Path) -> str:
     return text
 
 
-def tokenize(text: str, most_rows: int) -> np.ndarray:
-    from huggingface_hub import hf_hub_download
+def prompts_from(text: str, folder: Path, most_batches: int) -> np.ndarray:
+    """The text in pieces, [batches, BATCH, PROMPT_LENGTH]."""
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(gpt2.NAME, "tokenizer.json"))
-    ids = tokenizer.encode(text[: 16 * most_rows * LENGTH]).ids[: most_rows * LENGTH]
-    if len(ids) < BATCH * LENGTH:
-        raise ValueError(f"expected at least {BATCH * LENGTH} tokens, got {len(ids)}")
-    return np.array(ids[: len(ids) // (BATCH * LENGTH) * BATCH * LENGTH], np.int32).reshape(-1, LENGTH)
+    per_batch = BATCH * PROMPT_LENGTH
+    if not (folder / "tokenizer.json").is_file():
+        raise ValueError(f"expected a tokenizer.json in {str(folder)!r}, found none")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    ids = tokenizer.encode(text[: 16 * most_batches * per_batch]).ids[: most_batches * per_batch]
+    if len(ids) < per_batch:
+        raise ValueError(f"expected at least {per_batch} tokens, got {len(ids)}")
+    return np.array(ids[: len(ids) // per_batch * per_batch], np.int32).reshape(-1, BATCH, PROMPT_LENGTH)
 
 
-def train(
-    loss: Callable[..., Any], model: student.Student, batches: Sequence[Any], teacher: GPT2, steps: int, name: str
-) -> list[float]:
-    """The KL at each step. `batches` holds tokens and the teacher's hidden states. `model` is not changed."""
-    graph, params = nnx.split(model)
-    optimizer = optax.adamw(optax.warmup_cosine_decay_schedule(0, 5e-3, steps // 10, steps + 1))
-
-    @jax.jit
-    def step(params: Any, state: Any, batch: Any, embedding: jax.Array) -> Any:
-        gradients, kl = jax.grad(lambda params: loss(nnx.merge(graph, params), *batch, embedding), has_aux=True)(params)
-        updates, state = optimizer.update(gradients, state, params)
-        return optax.apply_updates(params, updates), state, kl
-
-    state, curve = optimizer.init(params), []
-    for i in track(range(steps), name, console=Console(stderr=True)):
-        params, state, kl = step(params, state, batches[i % len(batches)], teacher.embedding)
-        curve.append(float(kl))
-    return curve
+def student_of(teacher: llama.Llama, layers: int) -> llama.Llama:
+    """The teacher's first and last layers, which matter most."""
+    if layers >= teacher.depth:
+        raise ValueError(f"expected more than the student's {layers} layers, got {teacher.depth}; lower --layers")
+    return teacher.with_layers([*range((layers + 1) // 2), *range(teacher.depth - layers // 2, teacher.depth)])
 
 
-def plot(curves: dict[str, list[float]], path: Path) -> None:
-    figure = Figure(figsize=(6, 4), layout="constrained")
-    axes = figure.subplots()
-    for (name, curve), style in zip(curves.items(), ("-", "--"), strict=False):
-        axes.plot(curve, style, label=name)
-    axes.set(xlabel="step", ylabel="KL(GPT-2 ‖ student) on the training batch")
-    axes.legend()
+def summary(name: str, steps: Sequence[Step]) -> str:
+    mismatch = np.abs([step.mismatch for step in steps])
+    return (
+        f"{name}: reverse KL {steps[0].kl:.3f} at first, {steps[-1].kl:.3f} at last. The sampler's log-probability "
+        f"differs from the trainer's for {np.count_nonzero(mismatch)} of {mismatch.size} tokens, by up to "
+        f"{mismatch.max():.2g}."
+    )
+
+
+def plot(runs: dict[str, list[Step]], path: Path) -> None:
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    loss_axes, mismatch_axes = figure.subplots(1, 2)
+    for name, steps in runs.items():
+        loss_axes.plot([step.kl for step in steps], ".-", label=name)
+        mismatch_axes.plot([np.abs(step.mismatch).max() for step in steps], ".-")
+    loss_axes.set(xlabel="step", ylabel="KL(student ‖ teacher) on the student's samples")
+    mismatch_axes.set(xlabel="step", ylabel="largest |trainer − sampler| in log-probability")
+    loss_axes.legend()
     figure.savefig(path)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     COMMAND.parse(argv)
-    steps, figure = STEPS.value, Path(PLOT.value)
-    if steps < 1:
-        COMMAND.refuse(f"--steps: expected at least 1, got {steps}")
+    figure = Path(PLOT.value)
     if not figure.parent.is_dir() or figure.suffix not in (".png", ".svg", ".pdf"):
         COMMAND.refuse(f"--plot: expected a .png, .svg or .pdf in a folder that exists, got {str(figure)!r}")
     try:
-        tokens: Any = None if TEXT.value is None else tokenize(read_text(Path(TEXT.value)), BATCH * steps)
-    except (OSError, ValueError) as error:
-        COMMAND.refuse(f"--text {TEXT.value!r}: {error}")
-    console, teacher = Console(stderr=True), GPT2.download()
-    if tokens is None:
-        with console.status("Sampling from the teacher"):
-            tokens = np.asarray(teacher.sample(jax.random.key(0), BATCH * min(steps, 16), LENGTH))
-    batches = [
-        (x, teacher.hidden(x)) for x in track(jnp.split(tokens, len(tokens) // BATCH), "Teacher", console=console)
-    ]
-    model = student.Student(len(teacher.embedding), LENGTH, 64, 2, pk.BF16 if BF16.value else None, nnx.Rngs(0))
-    losses = {"pallas-kernels": student.loss} | ({"plain JAX": student.twin_loss} if TWIN.value else {})
-    curves = {name: train(loss, model, batches, teacher, steps, name) for name, loss in losses.items()}
-    plot(curves, figure)
-    for name, curve in curves.items():
-        print(f"{name}: KL {curve[0]:.4f} at first, {curve[-1]:.4f} at last")
-    if TWIN.value:
-        print(f"The curves differ by at most {np.abs(np.divide(*curves.values()) - 1).max():.1e}, relatively.")
-    print(f"Wrote {figure}")
+        blamed = f"--text {TEXT.value!r}"
+        text = PROMPTS if TEXT.value is None else read_text(Path(TEXT.value))
+        blamed = f"--model {MODEL.value!r}"
+        folder = llama.folder_of(MODEL.value)
+        teacher = llama.Llama.load(folder)
+        student = student_of(teacher, LAYERS.value)
+        blamed = blamed if TEXT.value is None else f"--text {TEXT.value!r}"
+        prompts = prompts_from(text, folder, STEPS.value)
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        COMMAND.refuse(f"{blamed}: {'it lacks ' * isinstance(error, KeyError)}{one_line(error)}")
+
+    def run(kernels: Kernels, steps: int) -> list[Step]:
+        loop = on_policy.train(kernels, student, teacher, prompts, SAMPLED, steps, LEARNING_RATE)
+        return list(track(loop, kernels.name, steps, console=Console(stderr=True)))
+
+    runs = {
+        Ours.name: run(Ours(BF16.value), STEPS.value),
+        PlainJax.name: run(PlainJax(BF16.value), STEPS.value if TWIN.value else 1),
+    }
+    plot(runs, figure)
+    print(*(summary(name, steps) for name, steps in runs.items()), f"Wrote {figure}", sep="\n")
 
 
 if __name__ == "__main__":

@@ -164,7 +164,7 @@ def test_replicated_arrays_on_explicit_axes(spec):
         whole = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(explicit, jax.P())), arrays
         )
-        assert not any(floats_of(jax.jit(call.with_gradients).trace(whole).out_info[0]).sharding.spec)
+        assert not any(floats_of(jax.jit(with_gradients_of(spec, call)).trace(whole).out_info[0]).sharding.spec)
 
 
 @pytest.mark.parametrize(
@@ -238,4 +238,4 @@ def test_strict_promotion(spec):
     op, shape, more = sharded_case(spec)
     call, arrays = calls.bind(op, spec.abstract_inputs(shape) | more, mesh=mesh())
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        assert jax.jit(call.with_gradients).lower(arrays)
+        assert jax.jit(with_gradients_of(spec, call)).lower(arrays)

@@ -98,7 +98,7 @@ def schedule(
     if is_aligned and exchange != "ring" and (halo := _halo(window, keys.length)):
         return Schedule("halo", queries, keys, comes_balanced, halo)  # Each device has the same work already.
 
-    if window.is_bounded and queries.length % 2 == 0 and queries.axes:
+    if window.is_bounded and queries.length % 2 == 0:
         queries = queries._replace(is_balanced=True)
     if exchange == "auto":
         shards = partition.devices("batch") * min(partition.devices("heads"), arrays.key.shape[2])

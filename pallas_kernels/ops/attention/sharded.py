@@ -64,6 +64,8 @@ def attention(partition: Partition, given: Keywords) -> PyTree:
     own_options = {**meshes.declared_options(), **own_options}
     if context.keeps_queries_whole(call, partition, **own_options):
         partition = dataclasses.replace(partition, split={**partition.split, "length": ()})
+    if call.options.is_invariant and partition.devices("length") < partition.devices("keys"):  # Nothing may be merged.
+        partition = dataclasses.replace(partition, split={**partition.split, "keys": partition.axes("length")})
     has_offset = given["q_offset"] is not None
     static = _Static(
         call.options,

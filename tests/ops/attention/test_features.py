@@ -112,7 +112,7 @@ def test_very_many_short_examples_fit_smem():
 
 @pytest.mark.parametrize(("saved", "launches"), [("attention", 1), ("something else", 2)])
 def test_a_remat_policy_can_keep_the_output(saved, launches, capsys):
-    inputs = qkv(1, 16, 16, 2, 1, 8)
+    inputs = qkv(1, 16, 16, 2, 2, 8)
 
     @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(saved))
     def loss(inputs):

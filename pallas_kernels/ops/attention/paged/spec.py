@@ -33,7 +33,7 @@ _SIGNATURE = Signature(
         "value": Argument(Kind.OPERAND, "batch length #kv_heads size"),
         # Like a weight, it may be split over an axis of the batch.
         "cache": Argument(Kind.FLOATS, "pages #kv_heads slots lanes", is_weight=True),
-        "page_table": Argument(Kind.INTEGERS, "batch entries"),
+        "page_table": Argument(Kind.INTEGERS, "batch context"),
         "start": Argument(Kind.INTEGERS, "batch"),
         "query_seq_lengths": Argument(Kind.INTEGERS, "batch"),
         "scale": SCALAR,

@@ -20,4 +20,5 @@ def test_decoding_keeps_hbm_busy(on, kv_heads, size, share):
 
 def test_only_the_pages_in_sight_are_read():
     inputs = paged.SPEC.abstract_inputs((8, 1, 32768, 32, 8, 128)) | {"local_window_size": 1024}
-    assert pk.estimate(pk.paged_attention, **inputs).hbm_bytes < 1.2 * paged.SPEC.minimum(inputs, False).hbm_bytes
+    read = pk.estimate(pk.paged_attention, **inputs).parts["paged_decode"].hbm_bytes
+    assert read < 10 / 8 * paged.SPEC.minimum(inputs, False).hbm_bytes  # The window is 8 pages long, and touches 9.

@@ -1,6 +1,7 @@
 """Paged attention against `attention`'s reference, and against mistakes."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -105,7 +106,7 @@ def test_the_same_bits_as_training_however_the_sequence_is_cut(dtype, more, impl
     for page_size, entries, examples, cuts in ((16, 34, 2, (0, 255, 510, 511, 512, 513)), (128, 9, 1, (0, 540))):
         cache = filled(pk.KVCache.zeros(2 * entries, page_size, 2, 64, dtype), np.nan)
         table = np.arange(examples * entries).reshape(examples, entries)
-        for start, stop in zip(cuts, cuts[1:], strict=False):
+        for start, stop in itertools.pairwise(cuts):
             new = {name: x[:examples, start:stop] for name, x in arrays.items()}
             out, cache = pk.paged_attention(**new, cache=cache, page_table=table, start=[start] * examples, **options)
             np.testing.assert_array_equal(out, whole[:examples, start:stop])
@@ -175,7 +176,7 @@ def test_an_8_bit_cache_declares_its_policy():
     cache = pk.KVCache.zeros(30, 32, 2, 64, jnp.int8)
     op = functools.partial(pk.paged_attention, **SPEC.inputs(dtype="float32") | {"cache": cache})
     assert cache.policy == pk.INT8 and jax.eval_shape(lambda: op(policy=pk.INT8))[0].dtype == jnp.bfloat16
-    with pytest.raises(TypeError, match="dtype: expected float32, .* got int32"):
+    with pytest.raises(TypeError, match=r"dtype: expected float32, .* got int32"):
         pk.KVCache.zeros(1, 1, 1, 1, jnp.int32)
 
 
