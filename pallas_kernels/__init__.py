@@ -6,8 +6,11 @@ from pallas_kernels.analysis.compiler.preflight import preflight
 from pallas_kernels.analysis.cost.estimator import estimate
 from pallas_kernels.analysis.cost.result import Estimate, Line
 from pallas_kernels.analysis.findings import Finding, Findings
+from pallas_kernels.analysis.numerics.acceptance import accept
 from pallas_kernels.analysis.numerics.audit import audit
 from pallas_kernels.analysis.numerics.emulator import emulate
+from pallas_kernels.analysis.numerics.profile.api import error_profile
+from pallas_kernels.analysis.numerics.profile.report import ErrorLine, ErrorProfile, NonFinite, OutputError
 from pallas_kernels.core.precision import BF16, BF16X3, FP8, FP32, INT8, MXFP8, PrecisionPolicy
 from pallas_kernels.ops.attention.api import attention
 from pallas_kernels.ops.attention.config import AttentionConfig
@@ -37,6 +40,8 @@ __all__ = [
     "MXFP8",
     "AttentionConfig",
     "DivergenceConfig",
+    "ErrorLine",
+    "ErrorProfile",
     "Estimate",
     "Finding",
     "Findings",
@@ -46,13 +51,17 @@ __all__ = [
     "KernelSize",
     "Line",
     "LineSize",
+    "NonFinite",
+    "OutputError",
     "PrecisionPolicy",
     "Preflight",
     "QuantizedWeights",
+    "accept",
     "attention",
     "audit",
     "distillation_loss",
     "emulate",
+    "error_profile",
     "estimate",
     "grouped_dense",
     "jsd",

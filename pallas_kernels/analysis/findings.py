@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import jax
 
-from pallas_kernels.analysis.walker import EqnPath
+from pallas_kernels.analysis import walker
+from pallas_kernels.analysis.walker import Eqn, EqnPath
 
 _JAX = Path(jax.__file__).parent
 _ANALYSIS = Path(__file__).parent
@@ -60,10 +61,12 @@ class Findings:
     Attributes:
       on: the chip for which the function was checked.
       findings: one for each kind of problem at each place.
+      accepted: those that `pk.accept` has set aside.
     """
 
     on: str
     findings: list[Finding]
+    accepted: list[Finding] = dataclasses.field(default_factory=list, kw_only=True)
 
     @property
     def ok(self) -> bool:
@@ -101,6 +104,12 @@ def users_line(path: EqnPath) -> "SourceLine":
     return next((x for x in itertools.chain([innermost], frames) if not x.file.startswith(_LIBRARIES)), innermost)
 
 
+def has_users_lines(eqn: Eqn) -> bool:
+    """Whether the user wrote any of what is nested in an equation, or only called the library that did."""
+    frames = (frame for inner in walker.equations_inside(eqn) for frame in _own_frames(inner))
+    return any(not frame.file.startswith(_MACHINERY + _LIBRARIES) for frame in frames)
+
+
 def distinct(findings: Sequence[Finding]) -> list[Finding]:
     """One of each kind at each place."""
     first: dict[Hashable, Finding] = {}
@@ -134,10 +143,14 @@ def _call_stack(path: EqnPath) -> Iterator[SourceLine]:
     of the equation that encloses it.
     """
     for eqn in reversed(path):
-        recorded = eqn.source_info.traceback
-        for frame in recorded.frames if recorded else ():
-            if frame.function_name.startswith("trace_to_jaxpr"):
-                break
-            yield SourceLine(frame.file_name, frame.line_num)
+        yield from _own_frames(eqn)
     for frame, line in traceback.walk_stack(inspect.currentframe()):
         yield SourceLine(frame.f_code.co_filename, line)
+
+
+def _own_frames(eqn: Eqn) -> Iterator[SourceLine]:
+    recorded = eqn.source_info.traceback
+    for frame in recorded.frames if recorded else ():
+        if frame.function_name.startswith("trace_to_jaxpr"):
+            return
+        yield SourceLine(frame.file_name, frame.line_num)

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from pallas_kernels.analysis.walker import Eqn
+import jax.numpy as jnp
+
+from pallas_kernels.analysis.walker import Eqn, Var
 
 
 def names(text: str) -> frozenset[str]:
@@ -69,6 +71,11 @@ _FOREIGN_PREFIXES = ("dot_product_attention", "mosaic_gpu", "scaled_matmul")
 def is_foreign(name: str) -> bool:
     """Whether the primitive runs code that is not in the jaxpr at all."""
     return name in _FOREIGN or name.startswith(_FOREIGN_PREFIXES)
+
+
+def is_float(var: Var) -> bool:
+    """Whether it holds real floats."""
+    return jnp.issubdtype(getattr(var.aval, "dtype", bool), jnp.floating)
 
 
 def is_gpu_kernel(eqn: Eqn) -> bool:

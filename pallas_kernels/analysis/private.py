@@ -4,6 +4,7 @@ Each function imports what it needs itself. When a new JAX renames something, on
 """
 
 import contextlib
+import math
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +12,9 @@ from typing import Any
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend import core
 from jax.typing import DTypeLike
@@ -48,6 +51,60 @@ def tpu_info_from(device: Callable[[], jax.sharding.AbstractDevice | None]) -> I
 
     with replaced("get_device_kind", "device_kind"), replaced("get_num_device_cores", "num_cores"):
         yield
+
+
+_CASTS_CONSTANTS = jax.make_user_context(False)  # It is part of `jit`'s cache key too.
+
+
+@contextlib.contextmanager
+def with_casts_of_constants() -> Iterator[None]:
+    """A context in which a trace keeps the cast of a scalar that the cast changes. JAX would record only its result."""
+    from jax._src.interpreters import partial_eval
+    from jax._src.lax import lax as lax_internal
+
+    convert, rules = lax_internal._convert_element_type, partial_eval.const_fold_rules
+    fold = rules[lax.convert_element_type_p]
+
+    def is_changed(x: object, dtype: DTypeLike | None) -> bool:
+        if not _CASTS_CONSTANTS.value or dtype is None or not jnp.issubdtype(dtype, jnp.floating):
+            return False
+        if isinstance(x, jax.Array) or not isinstance(x, float | int | np.generic | np.ndarray) or np.ndim(x):
+            return False
+        if np.iscomplexobj(x) or not math.isfinite(value := float(x)):  # type: ignore[arg-type]
+            return False
+        with np.errstate(all="ignore"):
+            cast = float(np.array(value).astype(dtype))
+        return cast != value and (jnp.dtype(dtype).itemsize <= 2 or cast in (0, math.inf, -math.inf))
+
+    def converted(x: Any, new_dtype: np.dtype | None = None, *args: Any, **kwargs: Any) -> jax.Array:
+        if new_dtype is not None and is_changed(x, new_dtype) and jnp.dtype(new_dtype).itemsize <= 2:
+            x = lax.copy_p.bind(np.float32(x))
+        return convert(x, new_dtype, *args, **kwargs)
+
+    def folded(constants: list[Any], params: dict[str, Any], *args: Any) -> object:
+        return None if is_changed(constants[0], params["new_dtype"]) else fold(constants, params, *args)
+
+    with (
+        mock.patch.object(lax_internal, "_convert_element_type", converted),
+        mock.patch.dict(rules, {lax.convert_element_type_p: folded}),
+        _CASTS_CONSTANTS(True),
+    ):
+        yield
+
+
+def without_refs(closed: Jaxpr) -> Jaxpr:
+    """The closed jaxpr with the refs that it makes for itself turned into values."""
+    from jax._src.state import discharge
+
+    return discharge.discharge_state(closed, should_discharge=False)
+
+
+def in_the_fast_interpreter(kernel: Eqn, *args: jax.Array) -> Sequence[jax.Array]:
+    """Runs a `pallas_call` as ordinary JAX code, which a trace can then see."""
+    from jax._src.pallas import hlo_interpreter
+
+    params = {name: x for name, x in kernel.params.items() if name != "interpret"}
+    return hlo_interpreter.pallas_call_hlo_interpret(*args, **params)
 
 
 def program_id_primitive() -> core.Primitive:

@@ -1,5 +1,6 @@
 """One walk over a jaxpr and all that is nested in it. A subclass of `Walker` says what its values are."""
 
+import collections
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -41,9 +42,11 @@ class Walker(Generic[V]):
 
     Attributes:
       path: the equation being visited, after those that enclose it.
+      forgets_dead_values: whether a value is dropped after its last use, as real arrays should be.
     """
 
     path: EqnPath = ()
+    forgets_dead_values = False
 
     def constant(self, value: ArrayLike) -> V:
         """The value of a literal, or of an array that the jaxpr closes over."""
@@ -63,10 +66,13 @@ class Walker(Generic[V]):
             return self.constant(var.val) if isinstance(var, core.Literal) else values[var]
 
         enclosing = self.path
-        for eqn in map(kernels.in_one_form, body.eqns):
+        dying = _dying(body) if self.forgets_dead_values else {}
+        for position, eqn in enumerate(map(kernels.in_one_form, body.eqns)):
             self.path = (*enclosing, eqn)
             results = self._dispatch(eqn, [read(var) for var in eqn.invars])
             values.update(zip(eqn.outvars, results, strict=True))
+            for var in dying.get(position, ()):
+                del values[var]
         self.path = enclosing
         return [read(var) for var in body.outvars]
 
@@ -74,9 +80,19 @@ class Walker(Generic[V]):
         name = eqn.primitive.name
         if method := getattr(self, f"on_{name}", None):
             return method(eqn, args)
-        if name in _CALLS:
-            return self.walk(eqn.params[_CALLS[name]], args)
+        if (inner := called(eqn)) is not None:
+            return self.walk(inner, args)
         return self.primitive(eqn, args)
+
+
+def _dying(body: OpenJaxpr) -> dict[int, list[Var]]:
+    """The variables that each equation is the last to read."""
+    last_read = {var: i for i, eqn in enumerate(body.eqns) for var in eqn.invars if not isinstance(var, core.Literal)}
+    kept = {var for var in body.outvars if not isinstance(var, core.Literal)}
+    dying = collections.defaultdict(list)
+    for var in last_read.keys() - kept:
+        dying[last_read[var]].append(var)
+    return dying
 
 
 # Whole jaxprs.
@@ -148,6 +164,11 @@ def bind(eqn: Eqn, args: Sequence[ArrayLike], **changes: object) -> list[jax.Arr
     """Applies the equation's primitive, with some parameters changed."""
     out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params | changes))
     return list(out) if eqn.primitive.multiple_results else [out]
+
+
+def called(eqn: Eqn) -> Jaxpr | None:
+    """The jaxpr that an equation merely calls, if that is all that it does."""
+    return eqn.params[_CALLS[eqn.primitive.name]] if eqn.primitive.name in _CALLS else None
 
 
 def nested(eqn: Eqn) -> list[Jaxpr]:

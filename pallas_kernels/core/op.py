@@ -1,5 +1,6 @@
 """The edge of every public op: the policy that it declares, and the context in which its body runs."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -16,6 +17,8 @@ from pallas_kernels.core.types import Keywords
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
+
+BF16_INPUT_SCOPE = "pk_from_bf16"
 
 
 class Op(Protocol[P, R]):
@@ -50,6 +53,13 @@ def standard_promotion(function: Callable[P, R]) -> Callable[P, R]:
     return shielded
 
 
+def _marked(declared: PrecisionPolicy, args: tuple, kwargs: Keywords) -> contextlib.AbstractContextManager[object]:
+    """Tells `audit` of a call that has a bfloat16 array and no policy, so that a wider operand would slow it down."""
+    has_bf16 = any(getattr(x, "dtype", None) == jnp.bfloat16 for x in (*args, *kwargs.values()))
+    may_widen = has_bf16 and declared.dot == "bf16" and kwargs.get("policy") is None
+    return jax.named_scope(BF16_INPUT_SCOPE) if may_widen else contextlib.nullcontext()
+
+
 def declares(
     policy: PrecisionPolicy, policies: Iterable[PrecisionPolicy] = UNQUANTIZED
 ) -> Callable[[Callable[P, R]], Op[P, R]]:
@@ -60,7 +70,7 @@ def declares(
 
         @functools.wraps(function)
         def on_the_operands_devices(*args: P.args, **kwargs: P.kwargs) -> R:
-            with chips.following((args, kwargs)):
+            with chips.following((args, kwargs)), _marked(policy, args, kwargs):
                 mesh = meshes.find((args, kwargs))
                 if mesh is None or not meshes.free_axes(mesh) or op.on_mesh is None:
                     return function(*args, **kwargs)

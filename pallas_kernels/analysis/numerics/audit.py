@@ -1,117 +1,79 @@
 """Finds where a function loses precision in silence."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 
-import jax.numpy as jnp
+from jax.extend import core
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from pallas_kernels.analysis import dots, findings, kernels, primitives, private, tracing, walker
+from pallas_kernels.analysis import findings, kernels, primitives, private, tracing, walker
 from pallas_kernels.analysis.findings import Finding, Findings
-from pallas_kernels.analysis.numerics import audit_facts
-from pallas_kernels.analysis.numerics.audit_facts import Accumulator, Facts, either, is_narrow
-from pallas_kernels.analysis.walker import Eqn, EqnPath, Jaxpr, Var
+from pallas_kernels.analysis.numerics import acceptance, audit_facts, audit_rules, audit_sizes, audit_sums
+from pallas_kernels.analysis.numerics.audit_facts import Facts, either
+from pallas_kernels.analysis.numerics.audit_rules import Fault
+from pallas_kernels.analysis.numerics.audit_sums import Accumulator, Sums
+from pallas_kernels.analysis.walker import Eqn, Jaxpr, Var
 
 
 def audit(fn: Callable[..., PyTree], *args: PyTree, on: str = "v6e", **kwargs: PyTree) -> Findings:
     """Finds where `fn(*args, **kwargs)` would lose precision on a chip, without running it.
 
     Args:
-      fn: any JAX function, with or without Pallas kernels in it. To audit a backward pass, pass `jax.grad(fn)`.
+      fn: any JAX function, with or without Pallas kernels in it. Pass a whole training step to audit its backward pass
+        and its optimiser too.
       *args: its arguments. Arrays may be `ShapeDtypeStruct`s.
       on: the chip: "v5e", "v5p", "v6e", "7x" or "h100".
       **kwargs: its keyword arguments.
 
     Returns:
-      Each such place, with its line and a fix. The kinds are "rounded-dot", "narrow-sum", "rounded-logits" and
-      "unseen".
+      Each such place, with its line and a fix. `docs/analysis.md` lists the kinds. `pk.accept` sets one aside.
 
     Raises:
       ValueError: if `on` is unknown.
     """
-    with tracing.for_chip(on):
-        jaxpr = private.expanded(tracing.trace(fn, *args, **kwargs).jaxpr)
+    with tracing.for_chip(on), private.with_casts_of_constants():
+        traced = tracing.trace(fn, *args, **kwargs)
+        jaxpr = private.expanded(traced.jaxpr)
+    arguments = list(map(_argument, itertools.count(), walker.inputs(jaxpr), traced.arrays))
     auditor = _Auditor(on)
-    auditor.walk(jaxpr, _inputs(jaxpr))
-    return Findings(on, findings.distinct(auditor.found))
+    for var, facts in zip(walker.body_of(jaxpr).outvars, auditor.walk(jaxpr, arguments), strict=True):
+        auditor.report(audit_rules.of_output(var, facts, walker.inputs(jaxpr)))
+    return Findings(on, findings.distinct(auditor.found), accepted=findings.distinct(auditor.accepted))
+
+
+def _argument(position: int, var: Var, value: tracing.Argument) -> Facts:
+    sums = Sums(state=frozenset({position})) if audit_sizes.is_narrow(var) else Sums()
+    return Facts(sums=sums, size=audit_sizes.of_array(value, is_constant=False))
 
 
 class _Auditor(walker.Walker[Facts]):
     def __init__(self, on: str) -> None:
         self.on = on
         self.found: list[Finding] = []
+        self.accepted: list[Finding] = []
+        self._chain_bits = (1 << n for n in itertools.count())
 
-    def _report(self, kind: str, message: str, fix: str, at: EqnPath | None = None) -> None:
-        self.found.append(findings.at(at or self.path, kind, message, fix))
+    def report(self, faults: Iterable[Fault]) -> None:
+        """One that is accepted either where it arises or where it matters is set aside."""
+        for kind, message, fix, at in faults:
+            is_accepted = acceptance.is_accepted(kind, (*self.path, *at))
+            (self.accepted if is_accepted else self.found).append(findings.at(at, kind, message, fix))
 
     def constant(self, value: ArrayLike) -> Facts:
         return audit_facts.of_constant(value)
 
     def primitive(self, eqn: Eqn, args: list[Facts]) -> Sequence[Facts]:
-        name = eqn.primitive.name
-        if primitives.is_gpu_kernel(eqn):
-            self._report("unseen", "A Mosaic GPU kernel is not audited.", "Check it in `testing.gpu_interpreter()`.")
-            return [Facts() for _ in eqn.outvars]
-        if primitives.is_foreign(name):
-            self._report("unseen", f"`{name}` runs code that is not in the trace.", "Check that code separately.")
-        for inner in walker.nested(eqn):  # Nothing is known of what an unfamiliar container passes in.
-            self.walk(inner, _inputs(inner))
-        if name in primitives.DOTS:
-            self._check_dot_accumulation(eqn)
-            self._check_dot_operands(eqn, args)
-        if _is_sum(eqn):
-            self._check_sum(eqn)
-            self._check_softmax(terms=args[0])
-        return [audit_facts.of_result(self.path, args, out) for out in eqn.outvars]
+        if not primitives.is_gpu_kernel(eqn):
+            for inner in walker.nested(eqn):  # Nothing is known of what an unfamiliar container passes in.
+                self.walk(inner, _inputs(inner))
+        results = [audit_facts.of_result(self.path, args, out, self._chain_bits) for out in eqn.outvars]
+        self.report(audit_rules.of_equation(self.path, args, results, self.on))
+        return results
 
-    # The checks.
-
-    def _check_dot_accumulation(self, eqn: Eqn) -> None:
-        dtype = getattr(eqn.params["precision"], "accumulation_type", None)
-        if dtype is not None and jnp.dtype(dtype).itemsize <= 2:
-            message = f"This dot's algorithm accumulates in {jnp.dtype(dtype)}."
-            self._report("narrow-sum", message, "Choose one that ends in F32.")
-
-    def _check_dot_operands(self, eqn: Eqn, args: list[Facts]) -> None:
-        method = dots.method(eqn, self.on)
-        if method is None or method.is_requested:
-            return
-        operands = dots.operands(eqn)
-        formats = [audit_facts.exact_format(var, facts) for var, facts in zip(operands, args, strict=False)]
-        if all(x.fits_in(method.format) for x in formats):
-            return
-        types = " and ".join(var.aval.str_short(short_dtypes=True) for var in operands)
-        target = "TF32" if self.on == "h100" else "bfloat16"
-        fix = 'Pass precision="highest"; or, if the rounding is meant, cast the operands to bfloat16 yourself.'
-        self._report("rounded-dot", f"{self.on} rounds the operands of this product, {types}, to {target}.", fix)
-
-    def _check_sum(self, eqn: Eqn) -> None:
-        name = eqn.primitive.name
-        operand = eqn.invars[0]
-        # These round each result once, as any addition does.
-        adds_only_pairs = name in ("reduce", "reduce_sum") and operand.aval.size <= 2 * eqn.outvars[0].aval.size
-        if not is_narrow(operand) or adds_only_pairs or eqn.params.get("unique_indices"):
-            return
-        is_in_backward_pass = any("transpose" in str(x.source_info.name_stack) for x in self.path)
-        if is_in_backward_pass:
-            fix = "It is the gradient of indexing or broadcasting here: cast that operand to float32 first."
-        else:
-            fix = "Cast to float32 before the sum, and back after it."
-        self._report("narrow-sum", f"`{name}` accumulates in {operand.aval.dtype}.", fix)
-
-    def _check_softmax(self, terms: Facts) -> None:
-        """A sum of exps is taken for a softmax's denominator."""
-        if terms.exponent_rounded_at:
-            message = "These values are rounded to 16 bits, and then used as the logits of a softmax."
-            fix = "Keep them float32: give their matmul preferred_element_type=jnp.float32, and do not cast them down."
-            self._report("rounded-logits", message, fix, at=terms.exponent_rounded_at)
-
-    def _check_accumulator(self, what: str, var: Var, accumulator: Accumulator, new_value: Facts) -> None:
-        if is_narrow(var) and accumulator in new_value.adds_to:
-            message = f"This adds to {what} held in {var.aval.dtype}, so every step rounds the total."
-            fix = "Accumulate in float32, and cast once at the end."
-            self._report("narrow-sum", message, fix, at=new_value.adds_to[accumulator])
+    def _check_accumulator(self, what: str, var: Var, accumulator: Accumulator, new_value: Sums) -> None:
+        self.report(audit_rules.of_accumulator(what, var, accumulator, new_value))
 
     # Loops, branches and kernels.
 
@@ -120,10 +82,13 @@ class _Auditor(walker.Walker[Facts]):
         carry_vars = walker.inputs(body)[len(consts) : len(consts) + len(carry)]
         for _ in range(2):  # The second walk sees what the first put into the carry.
             tracked = [_as_accumulator(var, facts) for var, facts in zip(carry_vars, carry, strict=True)]
+            for position in _counters(body, carry_vars):
+                counter = tracked[position]
+                counter.sums = dataclasses.replace(counter.sums, counts_for=frozenset(carry_vars))
             outputs = self.walk(body, consts + tracked + xs)
             new_carry = outputs[: len(carry)]
             for var, new_value in zip(carry_vars, new_carry, strict=True):
-                self._check_accumulator("a loop's carry", var, accumulator=var, new_value=new_value)
+                self._check_accumulator("a loop's carry", var, accumulator=var, new_value=new_value.sums)
             carry = [either(old, new) for old, new in zip(carry, new_carry, strict=True)]
         return carry + outputs[len(carry) :]
 
@@ -158,7 +123,8 @@ class _Auditor(walker.Walker[Facts]):
         operands = given[eqn.params["grid_mapping"].num_dynamic_grid_bounds :]
         refs = _inputs(body, first=operands)
         self.walk(body, refs)
-        return refs[len(operands) : len(operands) + len(eqn.outvars)]
+        sums = audit_sums.computed_from(*(x.sums for x in args))  # Any output may depend on any operand.
+        return [dataclasses.replace(x, sums=sums) for x in refs[len(operands) : len(operands) + len(eqn.outvars)]]
 
     # Refs.
 
@@ -168,7 +134,7 @@ class _Auditor(walker.Walker[Facts]):
     def on_swap(self, eqn: Eqn, args: list[Facts]) -> Sequence[Facts]:
         ref, value, *_indices = args
         old_contents = _contents(ref)
-        self._check_accumulator("a buffer", eqn.invars[0], accumulator=ref, new_value=value)
+        self._check_accumulator("a buffer", eqn.invars[0], accumulator=ref, new_value=value.sums)
         _write(ref, value)
         return [old_contents]
 
@@ -184,7 +150,7 @@ class _Auditor(walker.Walker[Facts]):
 
     def on_addupdate(self, eqn: Eqn, args: list[Facts]) -> Sequence[Facts]:
         ref = args[0]
-        self._check_accumulator("a buffer", eqn.invars[0], accumulator=ref, new_value=Facts(adds_to={ref: self.path}))
+        self._check_accumulator("a buffer", eqn.invars[0], accumulator=ref, new_value=Sums(adds_to={ref: self.path}))
         return []
 
 
@@ -193,17 +159,21 @@ def _inputs(jaxpr: Jaxpr, first: Sequence[Facts] = ()) -> list[Facts]:
     return [*first, *(Facts() for _ in walker.inputs(jaxpr)[len(first) :])]
 
 
-def _is_sum(eqn: Eqn) -> bool:
-    name = eqn.primitive.name
-    if name == "reduce":
-        return any(inner.primitive.name == "add" for inner in walker.equations(eqn.params["jaxpr"]))
-    return name in primitives.SUMS or name in primitives.COLLECTIVE_SUMS
+def _counters(body: Jaxpr, carry: Sequence[Var]) -> list[int]:
+    """The positions in a loop's carry of the integers to which each iteration adds a constant."""
+    open_body = walker.body_of(body)
+    steps = {
+        (eqn.invars[0], eqn.outvars[0])
+        for eqn in open_body.eqns
+        if eqn.primitive.name == "add" and [isinstance(x, core.Literal) for x in eqn.invars] == [False, True]
+    }
+    pairs = enumerate(zip(carry, open_body.outvars, strict=False))
+    return [i for i, (old, new) in pairs if not isinstance(new, core.Literal) and (old, new) in steps]
 
 
 def _as_accumulator(carry: Var, facts: Facts) -> Facts:
     """The facts of a loop's carry as an iteration begins."""
-    itself = frozenset({carry})
-    return either(facts, Facts(format=facts.format, depends_on=itself, carries=itself))
+    return dataclasses.replace(facts, is_literal=False, sums=audit_sums.as_accumulator(carry, facts.sums))
 
 
 def _write(ref: Facts, value: Facts) -> None:
@@ -212,15 +182,16 @@ def _write(ref: Facts, value: Facts) -> None:
     ref.format = both.format
     ref.rounded_at = both.rounded_at
     ref.exponent_rounded_at = both.exponent_rounded_at
+    ref.size = both.size._replace(constants=frozenset())
+    ref.sums = Sums(chains_read=both.sums.chains_read)
 
 
 def _contents(ref: Facts) -> Facts:
     """The facts of a value that is read from a ref."""
-    itself = frozenset({ref})
     return Facts(
         format=ref.format,
         rounded_at=ref.rounded_at,
         exponent_rounded_at=ref.exponent_rounded_at,
-        depends_on=itself,
-        carries=itself,
+        sums=audit_sums.as_accumulator(ref, Sums(chains_read=ref.sums.chains_read)),
+        size=ref.size,
     )

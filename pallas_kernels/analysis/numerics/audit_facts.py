@@ -1,21 +1,20 @@
 """What `audit` knows of each value, and how that passes through one equation."""
 
 import dataclasses
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from pallas_kernels.analysis import dots, primitives
+from pallas_kernels.analysis.numerics import audit_sizes, audit_sums
+from pallas_kernels.analysis.numerics.audit_sizes import Size, is_narrow
+from pallas_kernels.analysis.numerics.audit_sums import Operand, Sums
 from pallas_kernels.analysis.walker import EqnPath, Var
-
-# What can hold a running total. A loop's carry is named by its variable, and a ref by its `Facts`.
-Accumulator = Hashable
 
 _KEEPS_VALUES = primitives.MOVES | primitives.names("abs convert_element_type max min neg")
 _ADDS = primitives.names("add add_any sub")
-_RESCALES = primitives.names("div mul")
 
 
 @dataclasses.dataclass(eq=False)
@@ -28,9 +27,8 @@ class Facts:
       rounded_at: where it was rounded to 16 bits.
       exponent_rounded_at: if it is an exp, or a sum with one in it, where that exp's argument was rounded to 16 bits.
       is_exp: whether it comes straight from an exp.
-      depends_on: the accumulators that it is computed from.
-      carries: those that it still contains, after nothing but adding and rescaling.
-      adds_to: those to which it has added a term that does not depend on them, and where.
+      sums: how it is built up by additions.
+      size: how large it is.
     """
 
     format: dots.Format | None = None
@@ -38,14 +36,8 @@ class Facts:
     rounded_at: EqnPath | None = None
     exponent_rounded_at: EqnPath | None = None
     is_exp: bool = False
-    depends_on: frozenset[Accumulator] = frozenset()
-    carries: frozenset[Accumulator] = frozenset()
-    adds_to: dict[Accumulator, EqnPath] = dataclasses.field(default_factory=dict)
-
-
-def is_narrow(var: Var) -> bool:
-    """Whether it is a float of 16 bits or fewer."""
-    return _is_float(var) and var.aval.dtype.itemsize <= 2
+    sums: Sums = dataclasses.field(default_factory=Sums)
+    size: Size = dataclasses.field(default_factory=Size)
 
 
 def exact_format(var: Var, facts: Facts) -> dots.Format:
@@ -60,36 +52,40 @@ def either(*options: Facts) -> Facts:
         is_literal=bool(options) and all(x.is_literal for x in options),
         rounded_at=_first(x.rounded_at for x in options),
         exponent_rounded_at=_first(x.exponent_rounded_at for x in options),
-        depends_on=frozenset().union(*(x.depends_on for x in options)),
-        carries=frozenset().union(*(x.carries for x in options)),
-        adds_to={accumulator: path for x in options for accumulator, path in x.adds_to.items()},
+        sums=audit_sums.either(*(x.sums for x in options)),
+        size=audit_sizes.either(*(x.size for x in options)),
     )
 
 
 def of_constant(value: ArrayLike) -> Facts:
     """The facts of a literal, or of an array that the function closes over."""
+    size = audit_sizes.of_array(value, is_constant=True)
     if isinstance(value, int | float | np.ndarray | np.generic):
         host = np.asarray(value)
         if host.dtype.kind == "f" and np.array_equal(host.astype(jnp.bfloat16).astype(host.dtype), host):
-            return Facts(format=dots.BF16, is_literal=True)
-    return Facts(is_literal=np.ndim(value) == 0)
+            return Facts(format=dots.BF16, is_literal=True, size=size)
+    return Facts(is_literal=np.ndim(value) == 0, size=size)
 
 
-def of_result(path: EqnPath, args: Sequence[Facts], out: Var) -> Facts:
+def of_result(path: EqnPath, args: Sequence[Facts], out: Var, chain_bits: Iterator[int]) -> Facts:
     """The facts of `out`, a result of the equation that ends `path`."""
+    operands = [Operand(var, x.sums, x.size) for var, x in zip(path[-1].invars, args, strict=True)]
+    facts = _rounding(path, args, out) if primitives.is_float(out) else Facts()
+    facts.sums = audit_sums.of_result(path, operands, out, chain_bits)
+    facts.size = audit_sizes.of_result(path, [x.size for x in args], out)
+    return facts
+
+
+def _rounding(path: EqnPath, args: Sequence[Facts], out: Var) -> Facts:
     eqn = path[-1]
     name = eqn.primitive.name
-    depends_on = frozenset().union(*(x.depends_on for x in args))
-    if not _is_float(out):
-        return Facts(depends_on=depends_on)
-
     # Operands of another dtype are indices or conditions, and their values do not reach the result.
     data = [
         dataclasses.replace(facts, format=exact_format(var, facts))
         for var, facts in zip(eqn.invars, args, strict=True)
         if name == "convert_element_type" or getattr(var.aval, "dtype", None) == out.aval.dtype
     ]
-    merged = dataclasses.replace(either(*data), depends_on=depends_on)
+    merged = either(*data)
     if name in _KEEPS_VALUES:
         return _after_move(path, out, merged)
     return _after_arithmetic(path, args, out, merged)
@@ -111,7 +107,7 @@ def _after_move(path: EqnPath, out: Var, merged: Facts) -> Facts:
 def _after_arithmetic(path: EqnPath, args: Sequence[Facts], out: Var, merged: Facts) -> Facts:
     eqn = path[-1]
     name = eqn.primitive.name
-    result = Facts(depends_on=merged.depends_on)
+    result = Facts()
 
     if name in ("exp", "exp2"):
         result.exponent_rounded_at = merged.rounded_at
@@ -120,17 +116,10 @@ def _after_arithmetic(path: EqnPath, args: Sequence[Facts], out: Var, merged: Fa
         operands = zip(eqn.invars, args, strict=True)
         result.rounded_at = _first(x.rounded_at for var, x in operands if x.rounded_at and _could_be_logits(var, out))
 
-    if name in _ADDS or name in _RESCALES:
-        result.carries = merged.carries
-        result.adds_to = merged.adds_to
     if name == "mul" and any(x.is_exp for x in args):  # A partial softmax is moved to a new maximum.
         result.exponent_rounded_at = _first(x.exponent_rounded_at for x in args if not x.is_exp)
     if name in _ADDS:
         result.exponent_rounded_at = merged.exponent_rounded_at
-        # x + f(x) is a step of a recurrence, not of a sum.
-        lhs, rhs = args
-        added_to = (lhs.carries - rhs.depends_on) | (rhs.carries - lhs.depends_on)
-        result.adds_to = merged.adds_to | dict.fromkeys(added_to, path)
 
     if name == "reduce_precision":
         result.format = dots.Format(eqn.params["exponent_bits"], eqn.params["mantissa_bits"])
@@ -138,10 +127,6 @@ def _after_arithmetic(path: EqnPath, args: Sequence[Facts], out: Var, merged: Fa
     if is_narrow(out) or keeps_few_bits:
         result.rounded_at = result.rounded_at or path
     return result
-
-
-def _is_float(var: Var) -> bool:
-    return jnp.issubdtype(getattr(var.aval, "dtype", bool), jnp.floating)
 
 
 def _could_be_logits(operand: Var, out: Var) -> bool:

@@ -30,13 +30,20 @@ def interpreted(kernel: Eqn) -> Eqn:
 
     kernel = _as_pallas_call(kernel)
     if kernel.primitive.name == "pallas_call" and not is_varying and any(map(_views_a_ref, inside)):
-        core_axes = kernel.params["grid_mapping"].grid_names or ()
-        body = walker.rewrite(kernel.params["jaxpr"], functools.partial(_for_fast_interpreter, core_axes=core_axes))
-        return _changed(kernel, interpret=True, jaxpr=body, mesh=None)
+        return for_the_fast_one(kernel)
 
     # The faithful one works by ordered callbacks, which the enclosing jaxprs must declare.
     callbacks = jax.make_jaxpr(lambda: io_callback(lambda: None, None, ordered=True))().effects
     return _changed(kernel, interpret=pltpu.InterpretParams()).replace(effects={*kernel.effects, *callbacks})
+
+
+def for_the_fast_one(kernel: Eqn) -> Eqn:
+    """A `pallas_call`, rewritten without what the fast interpreter lacks."""
+    core_axes = kernel.params["grid_mapping"].grid_names or ()
+    body = kernel.params["jaxpr"]
+    if core_axes or any(map(_is_copy_of_varying_size, walker.equations(body))):
+        body = walker.rewrite(body, functools.partial(_for_fast_interpreter, core_axes=core_axes))
+    return _changed(kernel, interpret=True, jaxpr=body, mesh=None)
 
 
 def unplaced(constraint: Eqn) -> Eqn:

@@ -42,7 +42,7 @@ def substitute(eqn: Eqn, on: str) -> Eqn:
         warnings.warn(f"emulate cannot see inside `{name}`, which keeps this machine's rounding", stacklevel=2)
     if name in primitives.DOTS and (method := dots.method(eqn, on)):
         return _replaced(eqn, functools.partial(_rounded_dot, eqn, method))
-    if (ulps := _extra_ulps(eqn, on)) > 0:
+    if (ulps := extra_ulps(eqn, on)) > 0:
         return _replaced(eqn, functools.partial(_inexact_function, eqn, ulps))
     return eqn
 
@@ -84,7 +84,7 @@ def _function_of(eqn: Eqn) -> str:
     return _FUNCTION_OF.get(eqn.primitive.name, eqn.primitive.name)
 
 
-def _extra_ulps(eqn: Eqn, on: str) -> int:
+def extra_ulps(eqn: Eqn, on: str) -> int:
     """How much more the chip may err in this equation than a CPU does."""
     function = _function_of(eqn)
     if function not in chips.Ulps._fields or eqn.outvars[0].aval.dtype != jnp.float32:

@@ -82,6 +82,7 @@ class Preflight(Findings):
     Attributes:
       on: the chip for which the function was checked.
       findings: one for each kind of problem at each place.
+      accepted: always empty, since only `audit` has findings that may be meant.
       kernels: with `mosaic=True`, the size of each distinct kernel that the passes compiled, in program order.
     """
 
