@@ -26,6 +26,7 @@ class Size(NamedTuple):
       factor: the product of the known scalars by which it was last multiplied, such as a learning rate.
       is_scalar: whether all its elements are one number.
       constants: values of the program's own constants that it holds.
+      is_constant: whether it holds nothing else.
       is_position: whether it was made from integers, by sums and products.
       is_known: whether its magnitude is certain.
       blurred_at: where it, or a factor of it, was rounded to 16 bits. The path is empty if it came that way.
@@ -36,6 +37,7 @@ class Size(NamedTuple):
     factor: float = 1.0
     is_scalar: bool = False
     constants: frozenset[float] = frozenset()
+    is_constant: bool = False
     is_position: bool = False
     is_known: bool = False
     blurred_at: EqnPath | None = None
@@ -68,6 +70,7 @@ def of_array(x: ArrayLike | jax.ShapeDtypeStruct, is_constant: bool) -> Size:
         magnitude=largest if is_factor else max(largest, 1),
         factor=largest if is_factor else 1.0,
         constants=frozenset(map(float, distinct)) if len(distinct) <= _MOST_CONSTANTS else frozenset(),
+        is_constant=is_constant,
         is_known=True,
         blurred_at=None if is_factor or (values == np.round(values)).all() else size.blurred_at,
     )
@@ -81,7 +84,9 @@ def either(*options: Size) -> Size:
         magnitude=max(x.magnitude for x in options),
         factor=max(x.factor for x in options),
         is_scalar=all(x.is_scalar for x in options),
-        constants=frozenset().union(*(x.constants for x in options)),
+        # One that was mixed with data before may be a sentinel, which this very choice takes out again.
+        constants=frozenset().union(*(x.constants for x in options if x.is_constant or len(options) == 1)),
+        is_constant=all(x.is_constant for x in options),
         is_position=any(x.is_position for x in options),
         is_known=all(x.is_known for x in options),
         blurred_at=max((x.blurred_at for x in options if x.blurred_at is not None), key=bool, default=None),
@@ -122,7 +127,7 @@ def _before_rounding(eqn: Eqn, args: Sequence[Size], out: Var) -> Size:
     merged = either(*data)
     if name in _KEEPS:
         return merged
-    computed = merged._replace(constants=frozenset())
+    computed = merged._replace(constants=frozenset(), is_constant=False)
     if name in ("add", "sub"):
         return computed
     if name in ("min", "rem", "clamp"):

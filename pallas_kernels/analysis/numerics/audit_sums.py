@@ -174,6 +174,6 @@ def _after_addition(path: EqnPath, operands: Sequence[Operand], merged: Sums, bi
 
 def _is_small_update(total: Operand, term: Operand) -> bool:
     """A moving average; or a term that is a gradient, or has a small factor such as a learning rate."""
-    if total.size.factor < _LEAST_DECAY or term.size.constants:
+    if total.size.factor < _LEAST_DECAY or term.size.is_constant:
         return False
     return total.size.factor < 1 or term.size.factor <= _SMALL_FACTOR or term.sums.is_gradient

@@ -25,7 +25,8 @@ def emulate(fn: Callable[..., PyTree], on: str = "v6e") -> Callable[..., PyTree]
     """Makes a function round as another chip would.
 
     Dots and convolutions round their operands, and float32 exp, log, tanh and division carry the chip's documented
-    error, the same on every run. Pallas TPU kernels are interpreted.
+    error, the same on every run. Pallas TPU kernels are interpreted. A product with a vector is rounded too, although
+    older TPUs are known to have kept float32 there.
 
     Args:
       fn: any JAX function, with or without Pallas TPU kernels in it.

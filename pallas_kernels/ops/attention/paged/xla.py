@@ -12,12 +12,18 @@ from pallas_kernels.core import vma
 from pallas_kernels.core.backend import Backend
 from pallas_kernels.core.types import Index
 from pallas_kernels.ops.attention import xla
+from pallas_kernels.ops.attention.config import AttentionConfig
 from pallas_kernels.ops.attention.implementations import IMPLEMENTATIONS, Tiled
 from pallas_kernels.ops.attention.masks import Window
 from pallas_kernels.ops.attention.paged.cache import KVCache, encoded, tokens_at
 from pallas_kernels.ops.attention.paged.plan import Queries
 from pallas_kernels.ops.attention.paged.sequences import Sequences
 from pallas_kernels.ops.attention.plan import Operands, Options, Plan, Results
+from pallas_kernels.pallas.tiling import LANES
+
+_FOR_FEW_QUERIES = AttentionConfig(
+    heads=1, queries=LANES, keys=1024, compute_queries=LANES, compute_keys=1024, span=1024
+)
 
 
 def write(
@@ -74,6 +80,8 @@ def attend(options: Options, backend: Backend, queries: Queries, cache: KVCache)
         out, m, _ = xla.forward(plan, operands, jnp.float32, read_keys)
         return Results(out, m, m)  # The log-sum-exp is not wanted.
 
+    if options.config is None and tokens * query.shape[2] <= LANES * heads.size:  # A tile would be mostly overhead.
+        options = options._replace(config=_FOR_FEW_QUERIES)
     # Only its shape is read.
     keys = jnp.zeros((batch, sequences.page_table.shape[1] * cache.page_size, heads.size, head_size), query.dtype)
     operands = Operands(query, keys, keys, None, sinks, None, sequences.intervals(tokens, options.window))
