@@ -19,6 +19,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.extend import core
 from jax.typing import DTypeLike
 
+from pallas_kernels.analysis import walker
 from pallas_kernels.analysis.walker import Eqn, Jaxpr
 
 
@@ -96,6 +97,8 @@ def without_refs(closed: Jaxpr) -> Jaxpr:
     """The closed jaxpr with the refs that it makes for itself turned into values."""
     from jax._src.state import discharge
 
+    if not any(eqn.primitive.name in ("new_ref", "empty_ref") for eqn in walker.equations(closed)):
+        return closed  # It would inline the calls of custom derivatives, which hold the user's lines.
     return discharge.discharge_state(closed, should_discharge=False)
 
 

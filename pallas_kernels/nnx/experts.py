@@ -22,7 +22,7 @@ from pallas_kernels.nnx.mixture import Mixture
 from pallas_kernels.nnx.routing import Router, Scores
 from pallas_kernels.ops.grouped import sharded
 from pallas_kernels.ops.grouped.api import grouped_dense
-from pallas_kernels.ops.moe.plan import GatedActivation
+from pallas_kernels.ops.moe.plan import GatedActivation, snapshot
 from pallas_kernels.ops.registry import KERNELS
 
 Initializer = Callable[..., Any]
@@ -270,8 +270,7 @@ class MixtureOfExperts(nnx.Module):
         given["where"] = None if where is None else arguments.as_jax_array("where", where)
         local = Mixture(
             self._router(),
-            self.activation,
-            self.gated_activation,
+            snapshot(self.activation, self.gated_activation, self.gate.shape[2]),
             self.save_activations,
             self.policy,
             self.implementation,

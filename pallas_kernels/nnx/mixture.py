@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -47,14 +46,13 @@ class Mixture:
 
     Attributes:
       router: how experts are chosen. Its product is always FP32.
-      activation: as for `pk.moe`, like the next four.
+      gated_activation: as for `pk.moe`, like the next three.
       split: how the routed experts are split between devices.
       shared_split: how the shared one is.
     """
 
     router: Router
-    activation: Callable[[jax.Array], jax.Array]
-    gated_activation: GatedActivation | None
+    gated_activation: GatedActivation
     save_activations: bool
     policy: PrecisionPolicy | None
     implementation: Implementation
@@ -92,7 +90,6 @@ class Mixture:
         experts = functools.partial(
             api.moe_shard,
             x,
-            activation=self.activation,
             gated_activation=self.gated_activation,
             where=where,
             save_activations=self.save_activations,

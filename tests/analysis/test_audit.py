@@ -14,6 +14,7 @@ from tests.helpers import every_kernel, training_step
 
 F32, BF16, F16 = (jax.ShapeDtypeStruct((128, 128), dtype) for dtype in ("float32", "bfloat16", "float16"))
 POSITIONS = jax.ShapeDtypeStruct((128,), "int32")
+ROUNDED = jnp.asarray(np.arange(4096), jnp.bfloat16)
 IDS = np.zeros(4096, np.int32)
 
 
@@ -67,6 +68,8 @@ FAULTS = {
     "a moving average": ("narrow-state", BF16, lambda mean: 0.9 * mean + 0.1 * jnp.tanh(mean)),
     "bf16 frequencies": ("rounded-angle", BF16, lambda x: jnp.cos(jnp.arange(4096)[:, None] * wide(x[0]))),
     "an outer product": ("rounded-angle", F32, lambda x: jnp.sin(jnp.outer(jnp.arange(512), wide(narrow(x[0]))))),
+    "a complex rotation": ("rounded-angle", BF16, lambda x: jnp.exp(1j * jnp.arange(4096)[:, None] * wide(x[0]))),
+    "positions that came rounded": ("rounded-angle", F32, lambda x: jnp.cos(wide(ROUNDED[:, None]) * x[0])),
     "a bf16 angle": ("rounded-angle", F32, lambda x: jnp.sin(narrow(1000 * x))),
     "bf16 positions": ("rounded-position", F32, lambda x: jnp.cos(wide(narrow(jnp.arange(4096)))[:, None] * x[0])),
     "distances": ("rounded-position", POSITIONS, lambda p: narrow(p)[:, None] - narrow(p)),
@@ -109,6 +112,8 @@ CLEAN = {
     "f32 logits": (BF16, lambda x: jax.nn.softmax(dot(x @ x, x) + x[0] * x[1])),
     "a bf16 mask": (F32, lambda x: jax.nn.softmax(x + jnp.where(x > 0, 0, -1e9).astype(jnp.bfloat16))),
     "an unrolled residual stream": (BF16, lambda x: reduce(lambda y, _: y + jnp.tanh(y @ x), range(40), x)),
+    "a scanned stream with biases": (BF16, lambda x: lax.scan(lambda y, b: (y + jnp.tanh(y @ x) + b, None), x, x)),
+    "a mask of integers": (POSITIONS, lambda mask: jnp.where(narrow(mask) > 0, 1 - narrow(mask), 0)),
     "eight experts": (BF16, lambda x: sum(x[i] for i in range(8))),
     "a row in each turn": (BF16, lambda x: lax.fori_loop(0, 128, lambda i, t: t.at[i].add(x[0]), x)),
     "a row each, unrolled": (BF16, lambda x: reduce(lambda t, i: t.at[i].add(x[0]), range(20), x)),

@@ -45,6 +45,10 @@ def a_shift_that_softmax_removes(x):
     return jax.nn.softmax(logits + shift)
 
 
+def in_a_library(x):
+    return jax.nn.softmax(np.asarray(W, BF16))  # blamed
+
+
 def python_sum(x):
     total = jnp.zeros((), BF16)
     for _ in range(512):
@@ -131,7 +135,7 @@ def mapped(x):
     @jax.shard_map(mesh=jax.make_mesh((2, 2), ("a", "b"), (jax.sharding.AxisType.Auto,) * 2), **SPECS)
     def local(x):
         y = (x + lax.axis_index("a")).astype(BF16)  # blamed
-        return lax.psum(y.astype(F32), "b")
+        return lax.psum(lax.ppermute(y, "b", [(0, 1)]).astype(F32), "b")
 
     return local(x)
 
@@ -176,7 +180,7 @@ def test_the_error_is_that_of_emulate_against_numpy():
     error = np.linalg.norm(pk.emulate(rounded_dot, "v5e")(X) - exact) / np.linalg.norm(exact)
     assert pk.error_profile(rounded_dot, X, on="v5e").error == pytest.approx(error, rel=1e-6)
     assert pk.error_profile(python_sum, X).error == 0.5
-    exact = (np.float64(X).reshape(2, 32, 64) + np.arange(64) // 32).sum(0)
+    exact = np.float64(X)[:32] + np.arange(64) // 32
     error = np.linalg.norm(mapped(X) - exact) / np.linalg.norm(exact)
     assert pk.error_profile(mapped, X).error == pytest.approx(error, rel=1e-6)
 
@@ -198,6 +202,30 @@ def test_correct_code_has_only_float32s_own_error():
 
     profile = pk.error_profile(careful, X, jax.random.key(0))
     assert 0 < profile.error < 1e-5 and profile.non_finite is None and profile.outputs[1].error == 0
+
+
+def test_a_library_function_is_blamed_on_the_line_that_calls_it():
+    assert pk.error_profile(in_a_library, X).lines[0].line == blamed(in_a_library)
+
+
+@pytest.mark.slow
+def test_samplers_and_solvers():
+    def f(x, key):
+        return jax.random.gamma(key, 2.0, (4,)), jax.scipy.sparse.linalg.cg(jnp.eye(64) + exact_dot(x, x.T) / 64, x[0])[
+            0
+        ]
+
+    assert pk.error_profile(f, X, jax.random.key(0)).error < 1e-4
+
+
+def test_an_output_that_should_be_zero_is_left_out_but_a_blow_up_is_not():
+    def zero(x):
+        return x / 3, (x - x.mean()).mean()
+
+    def blow_up(a):
+        return a / 3, 1 / (a.astype(BF16).astype(F32) - 1 + 1e-12)
+
+    assert pk.error_profile(zero, X).error < 1e-6 and pk.error_profile(blow_up, np.float32([1.001])).error > 1e8
 
 
 def test_the_first_nan_or_infinity():

@@ -37,6 +37,7 @@ def each_alone(spec, inputs):
 
 def all_together(spec, inputs):
     firsts = {name: values[0] for name, values in _values(spec, inputs).items() if name not in inputs}
+    firsts.pop("invariant", None)  # It takes no traced scale.
     return _with(spec, inputs, firsts)
 
 

@@ -102,3 +102,12 @@ def test_bad_options(options, message):
 def test_only_a_layer_with_a_selection_bias_updates_it():
     with pytest.raises(ValueError, match="use_selection_bias: expected True"):
         experts().update_selection_bias(np.ones(8))
+
+
+def test_an_activation_with_a_parameter_is_read_anew_outside_jit():
+    layer = experts(activation=nnx.PReLU())
+    before, _ = layer(X)
+    layer.activation.negative_slope[...] += 0.5
+    after, _ = layer(X)
+    np.testing.assert_allclose(after, nnx.jit(lambda layer: layer(X)[0])(layer), atol=1e-5)
+    assert np.abs(after - before).max() > 0.1

@@ -77,7 +77,9 @@ class _Auditor(walker.Walker[Facts]):
 
     # Loops, branches and kernels.
 
-    def _loop(self, body: Jaxpr, consts: list[Facts], carry: list[Facts], xs: list[Facts]) -> list[Facts]:
+    def _loop(
+        self, body: Jaxpr, consts: list[Facts], carry: list[Facts], xs: list[Facts], repeats: bool = True
+    ) -> list[Facts]:
         """The facts of the final carry, and then those of the stacked outputs."""
         carry_vars = walker.inputs(body)[len(consts) : len(consts) + len(carry)]
         for _ in range(2):  # The second walk sees what the first put into the carry.
@@ -87,14 +89,14 @@ class _Auditor(walker.Walker[Facts]):
                 counter.sums = dataclasses.replace(counter.sums, counts_for=frozenset(carry_vars))
             outputs = self.walk(body, consts + tracked + xs)
             new_carry = outputs[: len(carry)]
-            for var, new_value in zip(carry_vars, new_carry, strict=True):
+            for var, new_value in zip(carry_vars, new_carry, strict=True) if repeats else ():
                 self._check_accumulator("a loop's carry", var, accumulator=var, new_value=new_value.sums)
             carry = [either(old, new) for old, new in zip(carry, new_carry, strict=True)]
         return carry + outputs[len(carry) :]
 
     def on_scan(self, eqn: Eqn, args: list[Facts]) -> Sequence[Facts]:
         consts, carry, xs = walker.scan_operands(eqn, args)
-        return self._loop(eqn.params["jaxpr"], consts, carry, xs)
+        return self._loop(eqn.params["jaxpr"], consts, carry, xs, repeats=eqn.params["length"] > 1)
 
     def on_while(self, eqn: Eqn, args: list[Facts]) -> Sequence[Facts]:
         cond_consts, body_consts, carry = walker.while_operands(eqn, args)

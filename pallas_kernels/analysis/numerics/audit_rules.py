@@ -17,7 +17,7 @@ from pallas_kernels.core.op import BF16_INPUT_SCOPE
 _LONG_CHAIN = 15  # Roundings, so 16 terms. Their error is then about 1%.
 _LARGE_ANGLE = 64  # In radians. bfloat16 moves one of these by up to a quarter.
 _CHOICES = primitives.names("approx_top_k argmax argmin sort top_k")
-_COMPARISONS = primitives.names("eq ge gt le lt ne")
+_RELATIONS = primitives.names("eq ge gt le lt ne sub")
 _ACCUMULATE_WIDE = "Accumulate in float32, and cast once at the end."
 
 
@@ -135,10 +135,11 @@ def _sensitive_use(path: EqnPath, args: Sequence[Facts], result: Facts) -> Itera
 
     if result.size.position_at == path and result.size.is_known and not result.size.is_scalar:
         yield position(path)
-    is_angle = name in ("cos", "sin")
+    is_angle = name in ("cos", "sin") or (name == "exp" and eqn.invars[0].aval.dtype.kind == "c")
     is_index = name == "convert_element_type" and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.integer)
-    is_distance = name == "sub" and all(x.size.is_position for x in args)
-    if is_angle or is_index or is_distance or name in _COMPARISONS:
+    # An unknown integer may as well be a mask, unless it meets another position.
+    are_positions = all(x.size.is_position and not x.size.is_scalar for x in args)
+    if is_angle or is_index or (are_positions and name in _RELATIONS):
         yield from (position(x.size.position_at) for x in args if x.size.position_at)
 
     if is_angle:
@@ -154,7 +155,7 @@ def _sensitive_use(path: EqnPath, args: Sequence[Facts], result: Facts) -> Itera
 
 def of_accumulator(what: str, var: Var, accumulator: Accumulator, new_value: Sums) -> Iterator[Fault]:
     """For a loop's carry or a ref, and what is put back in it."""
-    if accumulator not in new_value.adds_to:
+    if accumulator not in new_value.adds_to or accumulator in new_value.recurs:
         return
     at = new_value.adds_to[accumulator]
     if is_narrow(var):

@@ -13,8 +13,10 @@ from pallas_kernels.analysis import dots, primitives
 from pallas_kernels.analysis.walker import Eqn, EqnPath, Var
 
 _KEEPS = primitives.MOVES | primitives.names("abs convert_element_type floor max neg reduce_precision round")
+_ONLY_DATA = primitives.names("complex div dot_general mul")
 _ANY_POSITION = 2.0**20  # For an integer that is not known.
 _MOST_READ = 2**20  # The elements of an array that is looked at.
+_MOST_EXACT = 256  # bfloat16 holds every integer up to this.
 _MOST_CONSTANTS = 4  # An array with more different values is data.
 
 
@@ -58,13 +60,15 @@ def of_array(x: ArrayLike | jax.ShapeDtypeStruct, is_constant: bool) -> Size:
     size = Size(
         is_scalar=not shape, is_position=is_integer, blurred_at=() if dtype.itemsize <= 2 and not is_integer else None
     )
+    is_worth_reading = 0 < math.prod(shape) <= _MOST_READ * (64 if is_integer else 1)
     is_at_hand = not isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer | jax.Ref)
-    if not (is_at_hand and getattr(x, "is_fully_addressable", True) and 0 < math.prod(shape) <= _MOST_READ):
+    if not (is_at_hand and getattr(x, "is_fully_addressable", True) and is_worth_reading):
         return size._replace(magnitude=min(jnp.iinfo(dtype).max, _ANY_POSITION)) if is_integer else size
 
     values = np.asarray(float(x) if isinstance(x, float) else x).astype(np.float64)  # A Python float keeps its range.
     largest = float(np.abs(values[np.isfinite(values)]).max(initial=0))
     distinct = np.unique(values) if is_constant else ()
+    is_exact = (values == np.round(values)).all() and largest <= _MOST_EXACT
     is_factor = not shape and (is_constant or not is_integer)
     return size._replace(
         magnitude=largest if is_factor else max(largest, 1),
@@ -72,7 +76,7 @@ def of_array(x: ArrayLike | jax.ShapeDtypeStruct, is_constant: bool) -> Size:
         constants=frozenset(map(float, distinct)) if len(distinct) <= _MOST_CONSTANTS else frozenset(),
         is_constant=is_constant,
         is_known=True,
-        blurred_at=None if is_factor or (values == np.round(values)).all() else size.blurred_at,
+        blurred_at=None if is_factor or is_exact else size.blurred_at,
     )
 
 
@@ -98,7 +102,7 @@ def of_result(path: EqnPath, args: Sequence[Size], out: Var) -> Size:
     """Of `out`, a result of the equation that ends `path`."""
     eqn = path[-1]
     dtype = getattr(out.aval, "dtype", np.dtype(bool))
-    if not primitives.is_float(out) and not jnp.issubdtype(dtype, jnp.integer):
+    if not jnp.issubdtype(dtype, jnp.number):
         return Size(is_scalar=not getattr(out.aval, "shape", ()))
     size = _before_rounding(eqn, args, out)
     if size.blurred_at == () and eqn.primitive.name not in _KEEPS:  # Its first use takes the blame.
@@ -118,17 +122,17 @@ def _before_rounding(eqn: Eqn, args: Sequence[Size], out: Var) -> Size:
     name = eqn.primitive.name
     if name == "iota":
         return Size(max(out.aval.shape[eqn.params["dimension"]] - 1, 1), is_position=True, is_known=True)
-    if name in ("gather", "dynamic_slice", "convert_element_type"):
+    if name in ("gather", "dynamic_slice", "convert_element_type", "real", "imag"):
         return args[0]
 
     # Operands of another dtype are indices or conditions.
     pairs = zip(eqn.invars, args, strict=True)
-    data = [x for var, x in pairs if name == "dot_general" or getattr(var.aval, "dtype", None) == out.aval.dtype]
+    data = [x for var, x in pairs if name in _ONLY_DATA or getattr(var.aval, "dtype", None) == out.aval.dtype]
     merged = either(*data)
     if name in _KEEPS:
         return merged
     computed = merged._replace(constants=frozenset(), is_constant=False)
-    if name in ("add", "sub"):
+    if name in ("add", "complex", "sub"):
         return computed
     if name in ("min", "rem", "clamp"):
         return computed._replace(magnitude=min(x.magnitude for x in data[-2:]))

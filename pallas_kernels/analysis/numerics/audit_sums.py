@@ -47,6 +47,7 @@ class Sums:
       carries: those that it still contains, after nothing but adding and rescaling.
       rounds: those of them that have passed through 16 bits.
       adds_to: those to which it has added a term that does not depend on them, and where.
+      recurs: those to which it has added a term that is another function of them, as a residual block does.
       counts_for: if it is a loop's counter, that loop's accumulators.
       chain: the one whose total it is.
       chains_read: a bit for each chain that it is computed from.
@@ -59,6 +60,7 @@ class Sums:
     carries: frozenset[Accumulator] = frozenset()
     rounds: frozenset[Accumulator] = frozenset()
     adds_to: Mapping[Accumulator, EqnPath] = dataclasses.field(default_factory=dict)
+    recurs: frozenset[Accumulator] = frozenset()
     counts_for: frozenset[Accumulator] = frozenset()
     chain: Chain | None = None
     chains_read: int = 0
@@ -82,6 +84,7 @@ def either(*options: Sums) -> Sums:
         computed_from(*options),
         carries=frozenset().union(*(x.carries for x in options)),
         rounds=frozenset().union(*(x.rounds for x in options)),
+        recurs=frozenset().union(*(x.recurs for x in options)),
         adds_to={accumulator: path for x in options for accumulator, path in x.adds_to.items()},
         chain=max((x.chain for x in options if x.chain), key=lambda chain: chain.roundings, default=None),
         state=frozenset().union(*(x.state for x in options)),
@@ -155,6 +158,8 @@ def _after_addition(path: EqnPath, operands: Sequence[Operand], merged: Sums, bi
     if indices:  # At the counter, each iteration adds to other elements.
         added_to -= indices[0].sums.counts_for
 
+    recurs = ((total.sums.carries & term.sums.depends_on) - term.sums.carries for total, term in pairs)
+
     def continues(chain: Chain | None, term: Operand) -> bool:
         return chain is not None and not chain.bit & term.sums.chains_read and chain.place == place
 
@@ -166,6 +171,7 @@ def _after_addition(path: EqnPath, operands: Sequence[Operand], merged: Sums, bi
     return dataclasses.replace(
         merged,
         adds_to={**merged.adds_to, **dict.fromkeys(added_to, path)},
+        recurs=merged.recurs.union(*recurs),
         chain=chain._replace(is_rounded=False),
         chains_read=merged.chains_read | chain.bit,
         updates={**dict.fromkeys(frozenset().union(*updated), path), **merged.updates},

@@ -145,6 +145,7 @@ def checked_call(
         segment_ids=checks.segment_ids(segment_ids, batch, queries, keys),
     )
 
+    checks.scale_is_static_if_invariant(scale, invariant)
     if isinstance(scale, jax.core.Tracer):
         q = scaled_query(q, scale, positions.query_lengths)
         scale = 1.0

@@ -87,6 +87,14 @@ def options(
     )
 
 
+def scale_is_static_if_invariant(scale: ArrayLike | None, invariant: bool) -> None:
+    """A traced scale is applied in another place, so the bits would depend on which of two calls had traced it."""
+    if arguments.flag("invariant", invariant) and isinstance(scale, jax.core.Tracer):
+        raise TypeError(
+            "scale: expected a static number with invariant=True, got a traced one. Add it to static_argnames."
+        )
+
+
 def offset_is_given_if_needed(q_offset: ArrayLike | None, window: Window, queries: int, keys: int) -> None:
     """Libraries disagree on where fewer queries stand among the keys, so there is no default for that."""
     if q_offset is None and window.is_bounded and queries != keys:

@@ -17,7 +17,7 @@ from pallas_kernels.core.meshes import AxisNames
 from pallas_kernels.core.partition import Partition
 from pallas_kernels.core.precision import PrecisionPolicy
 from pallas_kernels.core.types import Keywords
-from pallas_kernels.ops.attention import api, context
+from pallas_kernels.ops.attention import api, checks, context
 from pallas_kernels.ops.attention.context import KeyExchange
 from pallas_kernels.ops.attention.implementations import IMPLEMENTATIONS, Tiled
 from pallas_kernels.ops.attention.masks import Positions, SegmentIds
@@ -56,6 +56,7 @@ def attention(partition: Partition, given: Keywords) -> PyTree:
     bound.apply_defaults()
     given = bound.arguments
     implementation = given.pop("implementation")
+    checks.scale_is_static_if_invariant(given["scale"], given["invariant"])
     traced_scale = None
     if isinstance(given["scale"], jax.core.Tracer):  # Only each device knows which of its queries are padding.
         traced_scale, given["scale"] = given["scale"], 1.0

@@ -19,7 +19,7 @@ from pallas_kernels.ops.grouped.config import GroupedConfig
 from pallas_kernels.ops.grouped.quantized import QuantizedWeights
 from pallas_kernels.ops.moe import layer, plan, tpu
 from pallas_kernels.ops.moe.implementations import IMPLEMENTATIONS
-from pallas_kernels.ops.moe.plan import Gated, GatedActivation, Matrices, Plan, Split, Three
+from pallas_kernels.ops.moe.plan import GatedActivation, Matrices, Plan, Split, Three
 
 Weights = ArrayLike | QuantizedWeights
 
@@ -103,9 +103,7 @@ def moe_shard(
     where = None if where is None else arguments.mask("where", where, x.shape[:-1])
     choices = _checked_choices(choices, x, where, len(matrices.gate.weights) * lax.axis_size(split.experts))
     weights = arguments.shaped("weights", arguments.floats("weights", weights), choices.shape)
-    for name, function in (("activation", activation), ("gated_activation", gated_activation or activation)):
-        if not callable(function):
-            raise TypeError(f"{name}: expected a function, got {function!r}")
+    gated = plan.snapshot(activation, gated_activation, matrices.gate.weights.shape[2])
     if split.features and matrices.down.bias is not None:  # Only one of the partial sums gets it.
         bias = jnp.where(lax.axis_index(split.features) == 0, matrices.down.bias.astype(jnp.float32), 0)
         matrices = matrices._replace(down=matrices.down._replace(bias=bias))
@@ -117,7 +115,6 @@ def moe_shard(
     matrices = Three(*(each._replace(weights=gathered.narrowed(each.weights, policy)) for each in matrices))
     _, rows = layer.buffer_rows(choices.size, len(matrices.gate.weights), split)
     products = _product_plans(x, max(rows, 1), matrices, split, policy, implementation, config)
-    gated = gated_activation or Gated(activation)
     resolved = Plan(
         policy=policy,
         backend=products.gate.backend,
@@ -208,5 +205,5 @@ def _can_fuse(gate: grouped_plan.Plan, matrices: Matrices, activation: GatedActi
         and not needs_a_pass
         and matrices.gate.weights.dtype == matrices.up.weights.dtype
         and tpu.has_whole_tiles(features, hidden_features)
-        and tpu.runs_in_a_kernel(activation)
+        and tpu.runs_in_a_kernel(activation, hidden_features)
     )

@@ -1,11 +1,13 @@
 """All that is static in a call, and the types of its operands."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
 from jax.typing import DTypeLike
 
 from pallas_kernels.core.backend import Backend
@@ -59,6 +61,34 @@ class Gated:
 
     def __call__(self, gate: jax.Array, up: jax.Array) -> jax.Array:
         return self.activation(gate) * up
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """An activation that equals another only if it also computes the same now. It may be a module with a parameter."""
+
+    function: GatedActivation
+    fingerprint: Hashable
+
+    def __call__(self, gate: jax.Array, up: jax.Array) -> jax.Array:
+        return self.function(gate, up)
+
+
+def snapshot(
+    activation: Callable[[jax.Array], jax.Array], gated_activation: GatedActivation | None, hidden_features: int
+) -> GatedActivation:
+    """The gated activation that two of `moe`'s arguments stand for, fit to be a static argument of `jit`."""
+    if isinstance(gated_activation, Snapshot):
+        return gated_activation
+    for name, function in (("activation", activation), ("gated_activation", gated_activation or activation)):
+        if not callable(function):
+            raise TypeError(f"{name}: expected a function, got {function!r}")
+    gated = gated_activation or Gated(activation)
+    row = jax.ShapeDtypeStruct((1, hidden_features), jnp.float32)
+    traced = jax.make_jaxpr(lambda gate, up: gated(gate, up))(row, row)  # A new function has no cached trace.
+    constants = tuple(object() if isinstance(x, jax.core.Tracer) else np.asarray(x).tobytes() for x in traced.consts)
+    literals = (x.val for eqn in traced.eqns for x in eqn.invars if isinstance(x, core.Literal))
+    return Snapshot(gated, (constants, tuple(np.asarray(x).tobytes() for x in literals)))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,11 +2,11 @@
 
 import jax
 
-from pallas_kernels.core.partition import Partition
+from pallas_kernels.core.partition import Partition, as_arrays
 from pallas_kernels.core.signature import Argument, Kind, MeshKeyword
 from pallas_kernels.core.types import Keywords
 from pallas_kernels.ops.moe import api
-from pallas_kernels.ops.moe.plan import Split
+from pallas_kernels.ops.moe.plan import Split, snapshot
 
 # The contraction's axis is marked as one that broadcasts, because it has size 1 in the scales of `QuantizedWeights`.
 MATRICES = {
@@ -30,4 +30,8 @@ def split_of(partition: Partition) -> Split:
 
 
 def moe(partition: Partition, given: Keywords) -> jax.Array:
-    return partition.map(api.moe_shard, given | {"split": split_of(partition)})
+    hidden_features = jax.tree.leaves(as_arrays(partition.signature, given)["gate"])[0].shape[-1] // partition.devices(
+        "F"
+    )
+    gated = snapshot(given.get("activation", jax.nn.silu), given.get("gated_activation"), hidden_features)
+    return partition.map(api.moe_shard, given | {"split": split_of(partition), "gated_activation": gated})

@@ -37,7 +37,7 @@ _ELEMENTWISE = frozenset(
 )
 
 
-def runs_in_a_kernel(activation: GatedActivation) -> bool:
+def runs_in_a_kernel(activation: GatedActivation, hidden_features: int) -> bool:
     """Whether it and its gradient are made of what a kernel can do, and use no array of their own."""
 
     def with_gradient(gate: jax.Array, up: jax.Array) -> object:
@@ -49,7 +49,7 @@ def runs_in_a_kernel(activation: GatedActivation) -> bool:
         is_wide = all(x.aval.dtype in (jnp.float32, jnp.bool_) for eqn in jaxpr.eqns for x in eqn.outvars)  # type: ignore[attr-defined]
         return is_wide and names <= _ELEMENTWISE and all(map(is_elementwise, core.subjaxprs(jaxpr)))
 
-    tile = jax.ShapeDtypeStruct((SUBLANES, LANES), jnp.float32)
+    tile = jax.ShapeDtypeStruct((SUBLANES, hidden_features), jnp.float32)
     traced = jax.make_jaxpr(with_gradient)(tile, tile)
     return not traced.consts and is_elementwise(traced.jaxpr)
 

@@ -18,7 +18,9 @@ from pallas_kernels.analysis.numerics.profile.report import ErrorLine, ErrorProf
 from pallas_kernels.analysis.numerics.profile.retracing import widened
 from pallas_kernels.core import chips
 
-_NOISE = 1e-7  # A shadow that is this much smaller than the error is float64's own rounding of 0.
+# An output that should be 0, such as the gradient of a bias on the keys, has a huge relative error that means nothing.
+_NOISE = 1e7  # It is told by that error,
+_NEGLIGIBLE = 1e-2  # and by being this small beside the largest output.
 
 
 def error_profile(fn: Callable[..., PyTree], *args: PyTree, on: str = "v6e", **kwargs: PyTree) -> ErrorProfile:
@@ -65,7 +67,9 @@ def error_profile(fn: Callable[..., PyTree], *args: PyTree, on: str = "v6e", **k
         errors = list(map(_measured, values))
 
     names = _output_names(traced, (fn, args, kwargs))
-    counted = [x for x in errors if x.error and not x.is_noise] or [x for x in errors if x.error]
+    negligible = _NEGLIGIBLE * max((x.scale for x in errors), default=0)
+    counted = [x for x in errors if x.error and (x.error < _NOISE or x.size > negligible)]
+    counted = counted or [x for x in errors if x.error]
     reached = min((x.origin for x in values if x.origin), default=None)
     made = reached or walker.first_non_finite
     return ErrorProfile(
@@ -84,21 +88,20 @@ def _as_traced(x: tracing.Argument, dtype: np.dtype) -> object:
 
 
 class _Measured(NamedTuple):
-    error: float
+    error: float  # Relative.
     shares: Shares
-    is_noise: bool = False
+    size: float = 0  # The norm of the error,
+    scale: float = 0  # and of the output in float64.
 
 
 def _measured(value: Value) -> _Measured:
-    if not value.parts:
-        return _Measured(0.0, {})
     exact = value.exact()
-    _, size = blame.difference(widened(value.chip), exact)
+    size = blame.difference(widened(value.chip), exact)[1] if value.parts else 0.0
     if not blame.is_inexact(exact):
-        return _Measured(size**2 / exact.size, value.shares())
+        return _Measured(size and size**2 / exact.size, value.shares())
     scale = blame.norm(exact[np.isfinite(exact)])
-    is_noise = scale <= _NOISE * size < _NOISE * blame.HUGE
-    return _Measured(math.inf if is_noise or size >= blame.HUGE else size / scale, value.shares(), is_noise)
+    is_finite = scale > 0 and size < blame.HUGE
+    return _Measured(size and (size / scale if is_finite else math.inf), value.shares(), size, scale)
 
 
 def _output_names(traced: tracing.Traced, call: PyTree) -> Sequence[str]:

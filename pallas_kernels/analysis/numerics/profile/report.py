@@ -75,7 +75,7 @@ class ErrorProfile:
 
     Attributes:
       on: the chip.
-      error: the largest of the outputs'. One that is 0 in float64 counts only if no other has an error.
+      error: the largest of the outputs'. One that is 0 in float64, and tiny beside the others, is left out.
       lines: where the outputs' errors come from, worst first. An output weighs as its error squared.
       outputs: each one's own error and lines.
       non_finite: the first NaN or infinity that reaches an output; or else the first that your code made, if any.

@@ -23,8 +23,20 @@ from pallas_kernels.core.meshes import axis_names
 PASSED_ON = primitives.ANNOTATIONS | primitives.names(
     "multiple_of optimization_barrier reshard with_memory_space_constraint"
 )
-_NEEDS_ITS_DTYPES = primitives.names("bitcast bitcast_convert_type nextafter rng_uniform")
-_WITHOUT_TYPES: dict[str, Callable[..., jax.Array]] = {  # `vmap` has no types that vary over an axis.
+_NEEDS_ITS_DTYPES = primitives.names("bitcast bitcast_convert_type nextafter random_gamma rng_uniform")
+
+
+def _permuted(x: jax.Array, axis_name: Any, perm: Sequence[tuple[int, int]]) -> jax.Array:
+    """`ppermute`, in which a device that gets nothing has zeros."""
+    source = np.full(lax.axis_size(axis_name), -1)
+    for sender, receiver in perm:
+        source[receiver] = sender
+    own = jnp.asarray(source)[lax.axis_index(axis_name)]
+    return jnp.where(own >= 0, lax.all_gather(x, axis_name)[own], jnp.zeros_like(x))
+
+
+_UNDER_VMAP: dict[str, Callable[..., jax.Array]] = {  # The collectives that `vmap` lacks.
+    "ppermute": _permuted,
     "psum_invariant": lambda x, axes, **_: lax.psum(x, axes),
     "all_gather_invariant": lambda x, axis_name, all_gather_dimension, tiled, **_: lax.all_gather(
         x, axis_name, axis=all_gather_dimension, tiled=tiled
@@ -70,7 +82,7 @@ def in_float64(eqn: Eqn, args: Sequence[Any]) -> Sequence[Any]:
             changes[key] = (lax.Precision.HIGHEST,) * 2
         elif any(isinstance(x, Jaxpr) for x in jax.tree.leaves(param)):  # How a scatter or a reduction combines, say.
             changes[key] = jax.tree.map(_jaxpr_in_float64, param)
-    return walker.bind(eqn, args, **changes)
+    return list(map(widened, walker.bind(eqn, args, **changes)))
 
 
 def _on_one_device(eqn: Eqn) -> Eqn:
@@ -113,7 +125,8 @@ class Retracer(walker.Walker[Any]):
         self._rounds = rounds
 
     def constant(self, value: ArrayLike) -> Any:
-        return value if self._on else widened(value if hasattr(value, "astype") else np.asarray(value))
+        array = value if isinstance(value, jax.Array) else np.asarray(value, jax.typeof(value).dtype)
+        return array if self._on else widened(array)
 
     def run(self, eqn: Eqn, args: list[Any]) -> Sequence[Any]:
         """One equation, of any kind."""
@@ -128,8 +141,8 @@ class Retracer(walker.Walker[Any]):
 
     def primitive(self, eqn: Eqn, args: list[Any]) -> Sequence[Any]:
         name = eqn.primitive.name
-        if name in _WITHOUT_TYPES:
-            return [_WITHOUT_TYPES[name](x, **eqn.params) for x in args]
+        if name in _UNDER_VMAP:
+            return [_UNDER_VMAP[name](x, **eqn.params) for x in args]
         if self._on is None:
             return in_float64(eqn, args)
         if self._rounds or name in PASSED_ON:

@@ -105,12 +105,13 @@ def paged_shard(
     """`paged_attention` on one device's shards of a call that is `split`."""
     q, k, v = _checked_tokens(query, key, value, cache, split)
     batch, tokens, heads, head_size = q.shape
-    resolved_policy = _resolved_policy(policy, cache, q, k, v)
+    resolved_policy = _resolved_policy(policy, cache, invariant, q, k, v)
     if sinks is not None:
         sinks = arguments.shaped("sinks", arguments.floats("sinks", sinks), (heads,))
     sequences = _checked_sequences(page_table, start, query_seq_lengths, batch, tokens)
     window = checks.window(local_window_size, is_causal=True)
     places.check(sequences, Limits(len(cache.pages), cache.page_size, tokens, window))
+    checks.scale_is_static_if_invariant(scale, invariant)
     if isinstance(scale, jax.core.Tracer):
         q, scale = api.scaled_query(q, scale, lengths=None), 1.0
     options = checks.options(resolved_policy, config, head_size, scale, logits_soft_cap, window, invariant)
@@ -133,11 +134,14 @@ def _checked_tokens(
     return q, k, v
 
 
-def _resolved_policy(policy: PrecisionPolicy | None, cache: KVCache, *operands: jax.Array) -> PrecisionPolicy:
+def _resolved_policy(
+    policy: PrecisionPolicy | None, cache: KVCache, invariant: bool, *operands: jax.Array
+) -> PrecisionPolicy:
     dtypes = [x.dtype for x in operands]
     if cache.scales is not None and getattr(policy, "operand_dtype", None) == cache.pages.dtype:
         policy = BF16.with_output(policy.output_dtype)  # type: ignore[union-attr]
-    if policy is None and cache.pages.dtype == jnp.float32:  # Earlier calls may have written all 24 bits.
+    # Earlier calls may have written all 24 bits. But to match `attention`, only the operands may count.
+    if policy is None and cache.pages.dtype == jnp.float32 and invariant is not True:
         return resolve_policy(paged_attention, None, jnp.float32).with_output(jnp.result_type(*dtypes))
     return resolve_policy(paged_attention, policy, *dtypes)
 

@@ -81,11 +81,21 @@ class KVCache:
 
         Returns:
           The keys and the values in every slot of those pages, as float32 `[B, P·page_size, kv_heads, head_size]`.
+          Those of a page that does not exist are NaN.
         """
         table = jnp.asarray(arguments.integers("page_table", page_table))
         slots = jnp.tile(jnp.arange(self.page_size), table.shape[-1])
-        key, value = tokens_at(self, table.repeat(self.page_size, axis=-1), slots)
-        return key.astype(jnp.float32), value.astype(jnp.float32)
+        cache, page = jax.tree.map(_whole, (self, table.repeat(self.page_size, axis=-1)))
+        exists = ((page >= 0) & (page < len(self.pages)))[..., None, None]
+        key, value = (jnp.where(exists, x.astype(jnp.float32), jnp.nan) for x in tokens_at(cache, page, slots))
+        return key, value
+
+
+def _whole(x: jax.Array) -> jax.Array:
+    mesh = jax.typeof(x).sharding.mesh
+    if not mesh.explicit_axes:
+        return x
+    return jax.reshard(x, jax.NamedSharding(mesh if isinstance(x, jax.core.Tracer) else x.sharding.mesh, jax.P()))  # type: ignore[attr-defined]
 
 
 def half_row(head_size: int) -> int:

@@ -164,6 +164,16 @@ def test_bad_argument(change, message):
         pk.paged_attention(**SPEC.inputs() | change)
 
 
+def test_invariance_takes_no_traced_scale():
+    with pytest.raises(TypeError, match="scale: expected a static number with invariant=True"):
+        jax.jit(lambda scale: pk.paged_attention(**SPEC.inputs(), scale=scale, invariant=True))(0.1)
+
+
+def test_reading_a_page_that_does_not_exist():
+    keys, _ = pk.KVCache.zeros(2, 1, 1, 1).read([[1, 2, -1]])
+    np.testing.assert_array_equal(keys.ravel(), [0, np.nan, np.nan])
+
+
 def test_it_says_that_it_has_no_gradient():
     inputs = SPEC.inputs(dtype="float32")
     with pytest.raises(NotImplementedError, match="paged_attention has no gradient"):
