@@ -441,7 +441,7 @@ def fits(chain: Chain) -> bool:
 
 
 def runs_well(chain: Chain, groups: int) -> bool:
-    """Whether it fits with spans that hold a usual group, or that leave HBM half idle while weights stream by."""
+    """Whether it fits with spans that hold a usual group, or that take far longer than their weights' copies."""
     sizes, chip = _buffers(chain, 1), chain.backend.chip
     enough = min(chain.m // groups, chain.most_rows, 1.5 * chip.bf16_flops_per_second / chip.hbm_bytes_per_second)
     return sizes is not None and sizes.rows >= enough

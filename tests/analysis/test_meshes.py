@@ -102,7 +102,9 @@ def test_the_device_with_the_busiest_experts(kind):
 
 @pytest.mark.slow
 def test_ring_attention_on_more_devices_than_there_are():
-    ring = functools.partial(sharding.attention, is_causal=True, key_exchange="ring", sequence_order="balanced")
+    ring = functools.partial(
+        sharding.attention, is_causal=True, sequence_axis="ring", key_exchange="ring", sequence_order="balanced"
+    )
     with jax.sharding.use_abstract_mesh(AbstractMesh((16, 16), ("data", "ring"), (AxisType.Explicit,) * 2)):
         q = array((16, 32768, 4, 128), P("data", "ring"))
         cost = pk.estimate(ring, q, q, q)

@@ -75,6 +75,7 @@ def test_ragged_features_and_leading_axes():
 @pytest.mark.slow
 def test_rows_too_wide_to_fuse_everything(monkeypatch):
     monkeypatch.setattr(chain, "fits", lambda kernel: len(kernel.stages) == 1)
+    monkeypatch.setattr(chain, "runs_well", lambda kernel, groups: False)
     inputs = SPEC.inputs((20, 128, 256, 3, 2)) | {"activation": jax.nn.relu}
     assert kernels(*training_step(SPEC, inputs, implementation="tpu"))[:2] == ["moe_gate_up", "grouped_forward"]
     check(SPEC, inputs, implementation="interpret")
