@@ -34,7 +34,8 @@ def skip_unless_offered(implementation, spec=None, policy=None):
 
 @functools.cache
 def small_inputs(spec, dtype=None):
-    return spec.inputs(dtype=dtype)
+    with jax.ensure_compile_time_eval():  # The first call may come from inside a trace.
+        return spec.inputs(dtype=dtype)
 
 
 def check(spec, inputs, function=None, **options):
