@@ -98,7 +98,7 @@ def _loss(loss: Result) -> str:
 
 
 def _time(time: Result) -> str:
-    line = f"{time['seconds'] * 1e3:.3g} ms forward and backward, "
+    line = f"{time['seconds'] * 1e3:.3g} ms, any gradients included, "
     if time["on"] in ("interpreter", "emulator"):
         return line + f"in the {time['on']} (not a chip's speed)"
     line += f"measured on the {time['on'].upper()}"
