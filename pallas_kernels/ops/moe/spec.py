@@ -116,7 +116,8 @@ SPECS = (
         controls=(
             Control("fp32 inputs rounded", _inputs_rounded, dtype="float32"),
             Control("routing weights rounded to bf16", _routing_weights_rounded, dtype="float32"),
-            gain_control(api.moe),
+            # The routing weights' gradient has a column for each choice: too few to tell a gain of 1% from noise.
+            gain_control(api.moe, 0.02),
         ),
         on_mesh=sharded.moe,
         excerpt=_last_token_alone,
