@@ -40,6 +40,14 @@ def test_each_device_with_its_own_pages_sends_nothing():
     assert np.isnan(np.asarray(foreign)).all(axis=(1, 2, 3)).tolist() == [True, False, True, False]
 
 
+def test_two_writers_of_one_page_are_found_across_devices():
+    inputs = SPEC.inputs((4, 1, 90, 4, 2, 8), "float32") | {"start": np.full(4, 40, np.int32)}
+    options = {"mesh": mesh(a=2, b=2), "batch_axis": "a", "head_axis": "b"}
+    step = jax.jit(lambda table: pk.sharding.paged_attention(**inputs | {"page_table": table}, **options))
+    out, _ = step(OWN_PAGES[[0, 1, 2, 0]])
+    assert np.isnan(np.asarray(out)).all(axis=(1, 2, 3)).tolist() == [True, False, False, True]
+
+
 def test_pages_that_are_split_apart_from_the_batch_are_refused():
     inputs = SPEC.inputs((4, 1, 90, 4, 2, 8))
     with pytest.raises(ValueError, match="cache: expected its pages split over the first of the batch's axes"):

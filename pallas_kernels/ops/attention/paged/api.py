@@ -56,8 +56,8 @@ def paged_attention(
     """Writes new tokens' keys and values to a paged cache, and runs causal attention over it. It has no gradient.
 
     It serves prefill, chunked prefill and decoding. The cache is updated in place if `jit` is given it as a donated
-    argument or a loop's carry. A sequence that overflows its page table, or uses a page that does not exist, raises.
-    If that is traced, its output is NaN and it writes nothing.
+    argument or a loop's carry. A sequence raises if it overflows its page table, uses a page that does not exist, or
+    writes to the same page as another. If that is traced, its output is NaN and it writes nothing.
 
     Args:
       query: the new tokens', `[B, T, N, H]`.
@@ -166,7 +166,7 @@ def _write_and_attend(options: Options, chosen: Backend, split: Split, arrays: A
     tokens = query.shape[1]
     sequences = sequences._replace(page_table=split.own_page_numbers(sequences.page_table, len(cache.pages)))
     limits = Limits(len(cache.pages), cache.page_size, tokens, options.window)
-    sequences, is_bad = places.without_mistakes(sequences, limits)
+    sequences, is_bad = places.without_mistakes(sequences, limits, split.from_all_writers)
 
     cache = implementation.write(chosen, cache, *split.from_all_writers((key, value, sequences)))
     heads = Heads.of(query.shape[2], key.shape[2], split)

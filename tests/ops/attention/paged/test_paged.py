@@ -147,6 +147,26 @@ def test_a_mistake_raises_or_spoils_only_its_own_output(implementation):
         assert np.isnan(out[1]).all() and np.array_equal(out[0], alone[0]) and np.array_equal(after.pages, cache.pages)
 
 
+@without_gpu
+def test_two_writers_of_one_page_raise_or_get_nan_and_write_nothing(implementation):
+    inputs = qkv(3, 2, 2, 2, 1, 8) | {"cache": filled(pk.KVCache.zeros(4, 16, 1, 8, jnp.float32), 1)}
+    op = functools.partial(pk.paged_attention, **inputs, implementation=implementation)
+    traced = jax.jit(lambda table, start, lengths: op(page_table=table, start=start, query_seq_lengths=lengths))
+    table = np.int32([[0, 1], [2, 3], [0, 1]])
+    alone, cache = traced(table, *map(np.int32, ([0, 5, 0], [0, 2, 0])))
+    for start in ([5, 5, 5], [15, 5, 20]):  # In the same slots; and after one of them has crossed into the next page.
+        with pytest.raises(ValueError, match=r"page_table: expected one writer for each page, .* sequences 0 and 2"):
+            op(page_table=table, start=start)
+        out, after = traced(table, *map(np.int32, (start, [2, 2, 2])))
+        assert np.isnan(out[::2]).all() and np.array_equal(out[1], alone[1])
+        np.testing.assert_array_equal(after.pages, cache.pages)
+
+    # One fills a page as the other reads it; one is idle; padding alone would cross into the next page.
+    for start, lengths in (([14, 5, 16], [2, 2, 2]), ([5, 5, 5], [2, 2, 0]), ([15, 5, 20], [1, 2, 2])):
+        assert np.isfinite(traced(table, *map(np.int32, (start, lengths)))[0]).all()
+        jax.eval_shape(functools.partial(op, page_table=table, start=start, query_seq_lengths=lengths))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
