@@ -13,6 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import pallas_kernels as pk
+from pallas_kernels.analysis.cost import pricing
 from pallas_kernels.nnx import MixtureOfExperts
 from pallas_kernels.ops.grouped.spec import skewed_sizes
 
@@ -132,6 +133,25 @@ def test_a_grid_without_a_limit_has_no_figure():
 
     assert pk.estimate(again, X, np.int32(5)).steps == 5
     assert pk.estimate(again, X, array(dtype="int32")).steps == math.inf
+
+
+def test_the_search_gives_up_on_a_long_loop_that_real_values_may_still_have(monkeypatch):
+    def copies(x, count):
+        def kernel(count_ref, x_ref, out_ref):
+            def copy(carry):
+                pltpu.sync_copy(x_ref, out_ref)
+                return carry + 1
+
+            lax.while_loop(lambda i: i < jnp.minimum(count_ref[0], 100), copy, 0)
+
+        in_specs = [pl.BlockSpec(memory_space=pltpu.SMEM), pl.BlockSpec(memory_space=pl.ANY)]
+        return pl.pallas_call(kernel, x, in_specs=in_specs)(count, x)
+
+    real = pk.estimate(copies, X, np.int32([100]))
+    assert_bounds(pk.estimate(copies, X, array(1, dtype="int32")), real)
+    monkeypatch.setattr(pricing, "_MOST_STAND_IN_EVENTS", 50)
+    assert pk.estimate(copies, X, array(1, dtype="int32")).seconds == math.inf
+    assert pk.estimate(copies, X, np.int32([100])).seconds == real.seconds
 
 
 def test_a_backward_pass_knows_how_the_tables_that_it_was_left_were_made():

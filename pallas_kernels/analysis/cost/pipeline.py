@@ -115,6 +115,7 @@ class Pipeline:
       scalars: the values of those of its `scalar_operands` that are known, by position.
       chip: the TPU that runs it.
       worst_case: whether what depends on data goes the costliest way, or the cheapest.
+      most_events: how many iterations, branches and copies of the body are followed on one core.
 
     Attributes:
       grid: the size of each axis, those that `vmap` added included. One that depends on unknown data counts as 1.
@@ -124,11 +125,19 @@ class Pipeline:
       has_guessed: whether the best and the worst case may differ. It is settled after `cost`.
     """
 
-    def __init__(self, kernel: Eqn, scalars: dict[int, np.ndarray], chip: Chip, worst_case: bool) -> None:
+    def __init__(
+        self,
+        kernel: Eqn,
+        scalars: dict[int, np.ndarray],
+        chip: Chip,
+        worst_case: bool,
+        most_events: int = recorder.MOST_EVENTS,
+    ) -> None:
         self.kernel = kernel
         self.unseen: list[str] = []
         self._chip = chip
         self._worst_case = worst_case
+        self._most_events = most_events
         grid_mapping = kernel.params["grid_mapping"]
 
         # The operands are the grid's dynamic bounds, then the scalar-prefetch tables, then the blocked inputs.
@@ -237,7 +246,7 @@ class Pipeline:
 
     def _body_events(self, steps: Steps, body: "_Body") -> Iterator[Sequence[Event]]:
         """What the body does in each of one core's steps."""
-        core = recorder.Recorder(self._chip, self._worst_case)
+        core = recorder.Recorder(self._chip, self._worst_case, self._most_events)
         tables = {name: recorder.table_of(array) for name, array in body.contents.items()}
         function = body.program.bound(core, tables)
 

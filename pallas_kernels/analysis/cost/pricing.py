@@ -25,6 +25,7 @@ Scalars = dict[int, np.ndarray]  # The known operands that steer a kernel, by po
 _DEPENDS_ON_DATA = "depends on data"  # In `Pipeline.unseen`, this marks a count that has no limit.
 _MOST_ITERATIONS = 2**20  # Of a loop whose iterations differ, over all devices.
 _MOST_TABLE_WORK = 2**33  # The elements that may be computed for the tables of those iterations.
+_MOST_STAND_IN_EVENTS = 2**21  # Fewer than for real tables, since a search follows a kernel dozens of times.
 _SORT_WORK = 256  # Sorting an element takes about as long as computing this many.
 
 
@@ -268,7 +269,7 @@ def _call_on_stand_ins(eqn: Eqn, scalars: Scalars, chip: Chip) -> Tally:
     if any(scalars.get(position, 0) < 0 for position in bounds):
         raise _ImpossibleError
     try:
-        call = pipeline.Pipeline(eqn, scalars, chip, worst_case=True)
+        call = pipeline.Pipeline(eqn, scalars, chip, worst_case=True, most_events=_MOST_STAND_IN_EVENTS)
         if call.num_steps and any(leaves_array(window) for window in call.windows):
             raise _ImpossibleError
         return _both_cases(call, scalars, chip)

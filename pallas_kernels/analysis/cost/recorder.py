@@ -40,12 +40,13 @@ class Recorder:
       unseen: the work that could not be counted.
     """
 
-    def __init__(self, chip: Chip, worst_case: bool) -> None:
+    def __init__(self, chip: Chip, worst_case: bool, most_events: int = MOST_EVENTS) -> None:
         self.events: list[Event] = []
         self.has_guessed = False
         self.unseen: set[str] = set()
         self._chip = chip
         self._worst_case = worst_case
+        self._most_events = most_events
         # For each open branch on an unknown value, where in `events` each of its alternatives begins.
         self._guesses: list[list[int]] = []
         # Equal events are one object, so that each is priced once.
@@ -102,8 +103,9 @@ class Recorder:
 
     def check_length(self) -> None:
         """Stops a kernel that would take too long to follow, or that never ends."""
-        if len(self.events) > MOST_EVENTS:
-            raise ValueError(f"fn: expected kernels of at most {MOST_EVENTS} iterations, branches and copies, got more")
+        most = self._most_events
+        if len(self.events) > most:
+            raise ValueError(f"fn: expected kernels of at most {most} iterations, branches and copies, got more")
 
     def begin_guess(self) -> None:
         """The branches that follow all run, one after another."""
