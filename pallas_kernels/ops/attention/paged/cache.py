@@ -84,11 +84,16 @@ class KVCache:
           Those of a page that does not exist are NaN.
         """
         table = jnp.asarray(arguments.integers("page_table", page_table))
-        slots = jnp.tile(jnp.arange(self.page_size), table.shape[-1])
-        cache, page = jax.tree.map(_whole, (self, table.repeat(self.page_size, axis=-1)))
-        exists = ((page >= 0) & (page < len(self.pages)))[..., None, None]
-        key, value = (jnp.where(exists, x.astype(jnp.float32), jnp.nan) for x in tokens_at(cache, page, slots))
-        return key, value
+        cache, table = jax.tree.map(_whole, (self, table))
+        pages = table.ravel()
+        exists = ((pages >= 0) & (pages < len(self.pages))).repeat(self.page_size)
+
+        def by_sequence(x: Float[Array, "K tokens H"]) -> Float[Array, "B tokens K H"]:
+            x = jnp.where(exists[:, None], x.astype(jnp.float32), jnp.nan).swapaxes(0, 1)
+            return x.reshape(*table.shape[:-1], table.shape[-1] * self.page_size, *x.shape[1:])
+
+        key, value = runs_at(cache, pages, jnp.zeros_like(pages), self.page_size)
+        return by_sequence(key), by_sequence(value)
 
 
 def _whole(x: jax.Array) -> jax.Array:
@@ -121,12 +126,18 @@ def halves(rows: Shaped[Array, "... lanes"], head_size: int) -> tuple[jax.Array,
     return rows[..., :head_size], rows[..., middle : middle + head_size]
 
 
-def tokens_at(
-    cache: KVCache, page: Int[Array, "..."], slot: Int[Array, "..."]
-) -> tuple[Float[Array, "... K H"], Float[Array, "... K H"]]:
-    """The keys and the values in some slots."""
-    key, value = halves(cache.pages[page, :, slot], cache.head_size)
+def runs_at(
+    cache: KVCache, page: Int[Array, " runs"], slot: Int[Array, " runs"], run: int
+) -> tuple[Float[Array, "K runs*run H"], Float[Array, "K runs*run H"]]:
+    """The keys and the values in the runs that hold some slots, one after another. Each page is cut into whole runs."""
+
+    def gathered(x: Shaped[Array, "pages K slots n"]) -> Shaped[Array, "K runs*run n"]:
+        num_pages, kv_heads, page_size, width = x.shape
+        runs = x.reshape(num_pages, kv_heads, page_size // run, run, width)[page, :, slot // run]
+        return runs.swapaxes(0, 1).reshape(kv_heads, len(page) * run, width)
+
+    key, value = halves(gathered(cache.pages), cache.head_size)
     if cache.scales is None:
         return key, value
-    scales = cache.scales[page, :, :, slot]
+    scales = gathered(cache.scales.swapaxes(2, 3))
     return key.astype(jnp.float32) * scales[..., KEY, None], value.astype(jnp.float32) * scales[..., VALUE, None]

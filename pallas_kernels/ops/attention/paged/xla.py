@@ -1,6 +1,7 @@
 """Paged attention in XLA: a scatter, and then attention's own loops, which gather each tile of keys as they need it."""
 
 import dataclasses
+import math
 from typing import cast
 
 import jax
@@ -15,7 +16,7 @@ from pallas_kernels.ops.attention import xla
 from pallas_kernels.ops.attention.config import AttentionConfig
 from pallas_kernels.ops.attention.implementations import IMPLEMENTATIONS, Tiled
 from pallas_kernels.ops.attention.masks import Window
-from pallas_kernels.ops.attention.paged.cache import KVCache, encoded, tokens_at
+from pallas_kernels.ops.attention.paged.cache import KVCache, encoded, runs_at
 from pallas_kernels.ops.attention.paged.plan import Queries
 from pallas_kernels.ops.attention.paged.sequences import Sequences
 from pallas_kernels.ops.attention.plan import Operands, Options, Plan, Results
@@ -68,11 +69,14 @@ def attend(options: Options, backend: Backend, queries: Queries, cache: KVCache)
         positions = first_key + jnp.arange(keys, dtype=jnp.int32)
         (page,), (slot,), (is_seen,) = seen_slots(own, positions, cache.page_size, options.window)
 
-        def own_heads(x: Float[Array, "k K H"]) -> Float[Array, "K k H"]:
-            x = lax.dynamic_slice_in_dim(x, heads.first, heads.size, axis=1)
-            return jnp.where(is_seen[:, None], x.swapaxes(0, 1), 0)
+        # Whole runs of slots are gathered several times faster than single ones. A tile begins at a multiple of its
+        # size, or ends where a page does, so no run crosses into another page.
+        run = math.gcd(keys, cache.page_size)
+        key, value = runs_at(cache, page[::run], slot[::run], run)
 
-        key, value = tokens_at(cache, page, slot)
+        def own_heads(x: Float[Array, "K k H"]) -> Float[Array, "K k H"]:
+            return jnp.where(is_seen[:, None], lax.dynamic_slice_in_dim(x, heads.first, heads.size), 0)
+
         return own_heads(key), own_heads(value)
 
     def forward(plan: Plan, operands: Operands) -> Results:
