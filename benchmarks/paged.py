@@ -128,3 +128,4 @@ def other_cases() -> Iterator[Case]:
     yield with_cache(MAIN, "decoding, int8", dtype=jnp.int8)
     yield with_cache(MAIN, "decoding, fp8", dtype=jnp.float8_e4m3fn)
     yield case((8, 1, 2048, 8, 2, 64), "decoding", cpu_sized=True)
+    yield case((4, 1, 4096, 32, 8, 128), "decoding", cpu_sized=True)
