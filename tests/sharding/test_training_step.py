@@ -76,6 +76,7 @@ def test_is_clean_under_preflight(name, kind):
         assert pk.preflight(llama.train_step, weights, batch, on=on).findings == []
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="the gradient of JAX's lookup gathers the whole batch")
 def test_the_scaling_benchmark():
     few, many = (scaling.training_step("v5p", count, "FSDP × context") for count in (8, 256))
     assert many["peak GiB"] < few["peak GiB"] and 0 < few["of which between chips"] < few["ms"] < np.inf
