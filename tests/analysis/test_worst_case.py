@@ -154,6 +154,19 @@ def test_the_search_gives_up_on_a_long_loop_that_real_values_may_still_have(monk
     assert pk.estimate(copies, X, np.int32([100])).seconds == real.seconds
 
 
+def test_a_table_that_comes_from_a_batched_while():
+    count_up = jax.vmap(lambda n: lax.while_loop(lambda i: i < n, lambda i: i + 1, 0))
+
+    def kernel_bytes(made_by):
+        def product(x, kernel, sizes):
+            return pk.grouped_dense(x, kernel, made_by(sizes))
+
+        cost = pk.estimate(product, array(256, 128), array(3, 128, 128), np.int32([100, 0, 50]))
+        return cost.parts["grouped_forward"].hbm_bytes
+
+    assert kernel_bytes(count_up) == kernel_bytes(lambda sizes: sizes) < kernel_bytes(lambda sizes: sizes + 1)
+
+
 def test_a_backward_pass_knows_how_the_tables_that_it_was_left_were_made():
     """They reach it through the results of a `scan` or a `shard_map`."""
 

@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int
 
-from pallas_kernels.analysis import primitives, walker
+from pallas_kernels.analysis import evaluator, primitives, walker
 from pallas_kernels.analysis.cost import lazy_values
 from pallas_kernels.analysis.cost.lazy_values import (
     Across,
@@ -166,7 +166,7 @@ def _compute(nodes: Sequence[LazyValue], known: dict[LazyValue, Array]) -> None:
 
 def _value(node: LazyValue, known: Mapping[LazyValue, Array]) -> Array:
     if isinstance(node, Result):
-        return _Evaluator().apply(node.equation.eqn, [known[x] for x in node.operands])[node.position]
+        return _Evaluator().run(node.equation.eqn, [known[x] for x in node.operands])[node.position]
     if isinstance(node, Derived):
         return node.function(*(known[x] for x in node.operands))
     if isinstance(node, Given):
@@ -189,11 +189,8 @@ def _value(node: LazyValue, known: Mapping[LazyValue, Array]) -> Array:
     return lax.while_loop(continues, lambda iteration: iteration + 1, jnp.int32(0))
 
 
-class _Evaluator(walker.Walker[Array]):
-    """Applies equations with every trace of their mesh removed. Loops are traced again, since their types hold it."""
-
-    def apply(self, eqn: Eqn, args: list[Array]) -> Sequence[Array]:
-        return self._dispatch(eqn, args)
+class _Evaluator(evaluator.Evaluator):
+    """Applies equations with every trace of their mesh removed."""
 
     def constant(self, value: ArrayLike) -> Array:
         return jnp.asarray(_on_the_host(value))
@@ -201,30 +198,8 @@ class _Evaluator(walker.Walker[Array]):
     def primitive(self, eqn: Eqn, args: list[Array]) -> Sequence[Array]:
         if eqn.primitive.name in primitives.ANNOTATIONS or eqn.primitive.name == "reshard":
             return args
-        unsharded = {name: None for name in ("sharding", "out_sharding") if name in eqn.params}
-        return walker.bind(eqn, args, **unsharded)
+        return walker.bind(evaluator.on_one_device(eqn), args)
 
     def on_cond(self, eqn: Eqn, args: list[Array]) -> Sequence[Array]:
         which, *operands = args
         return lax.switch(which, [functools.partial(self.walk, x) for x in eqn.params["branches"]], operands)
-
-    def on_scan(self, eqn: Eqn, args: list[Array]) -> Sequence[Array]:
-        consts, initial, xs = walker.scan_operands(eqn, args)
-
-        def body(carry: list[Array], x: list[Array]) -> tuple[list[Array], list[Array]]:
-            results = self.walk(eqn.params["jaxpr"], consts + carry + x)
-            return results[: len(carry)], results[len(carry) :]
-
-        final, ys = lax.scan(body, initial, xs, eqn.params["length"], eqn.params["reverse"])
-        return final + ys
-
-    def on_while(self, eqn: Eqn, args: list[Array]) -> Sequence[Array]:
-        cond_consts, body_consts, initial = walker.while_operands(eqn, args)
-
-        def continues(carry: list[Array]) -> Array:
-            return self.walk(eqn.params["cond_jaxpr"], cond_consts + carry)[0]
-
-        def body(carry: list[Array]) -> list[Array]:
-            return self.walk(eqn.params["body_jaxpr"], body_consts + carry)
-
-        return lax.while_loop(continues, body, initial)

@@ -16,6 +16,7 @@ from jax.extend import core, source_info_util
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_kernels.analysis import primitives, private, walker
+from pallas_kernels.analysis.evaluator import Evaluator, on_one_device
 from pallas_kernels.analysis.numerics import interpreters, substitutes
 from pallas_kernels.analysis.walker import Aval, Eqn, Jaxpr
 from pallas_kernels.core.meshes import axis_names
@@ -59,7 +60,7 @@ def on_the_chip(eqn: Eqn, args: Sequence[ArrayLike], on: str) -> Sequence[Any]:
     """The results of an equation that holds no program, as `emulate` computes them."""
     if eqn.primitive.name in PASSED_ON:
         return args
-    return walker.bind(substitutes.substitute(_on_one_device(eqn), on), args)
+    return walker.bind(substitutes.substitute(on_one_device(eqn), on), args)
 
 
 def in_float64(eqn: Eqn, args: Sequence[Any]) -> Sequence[Any]:
@@ -67,7 +68,7 @@ def in_float64(eqn: Eqn, args: Sequence[Any]) -> Sequence[Any]:
     name = eqn.primitive.name
     if name in PASSED_ON or name == "reduce_precision":
         return args
-    eqn = _on_one_device(eqn)
+    eqn = on_one_device(eqn)
     if name in _NEEDS_ITS_DTYPES or primitives.is_foreign(name):
         args = [
             x.astype(var.aval.dtype) if primitives.is_float(var) else x for var, x in zip(eqn.invars, args, strict=True)
@@ -85,11 +86,6 @@ def in_float64(eqn: Eqn, args: Sequence[Any]) -> Sequence[Any]:
     return list(map(widened, walker.bind(eqn, args, **changes)))
 
 
-def _on_one_device(eqn: Eqn) -> Eqn:
-    placed = {key: None for key in ("sharding", "out_sharding") if eqn.params.get(key) is not None}
-    return eqn.replace(params=eqn.params | placed) if placed else eqn
-
-
 @functools.lru_cache(maxsize=256)
 def _jaxpr_in_float64(jaxpr: Jaxpr) -> Jaxpr:
     shapes = [_shape(var.aval, wide) for var in walker.inputs(jaxpr)]
@@ -101,19 +97,14 @@ def _shape(aval: Aval, dtype_of: Callable[[DTypeLike], DTypeLike] = lambda x: x)
     return jax.ShapeDtypeStruct(aval.shape, dtype_of(aval.dtype))
 
 
-def is_batched_while(eqn: Eqn) -> bool:
-    """Under `vmap`, each example may have a condition of its own."""
-    return bool(walker.body_of(eqn.params["cond_jaxpr"]).outvars[0].aval.shape)
-
-
 def as_plain_jaxpr(eqn: Eqn, on: str) -> Jaxpr:
     """A kernel, a `shard_map` or a batched `while`, as a function that has none of them. Nothing is rounded yet."""
     retracer = Retracer(on, rounds=False)
     return jax.make_jaxpr(lambda *args: retracer.run(eqn, list(args)))(*(_shape(var.aval) for var in eqn.invars))
 
 
-class Retracer(walker.Walker[Any]):
-    """Its values are arrays or tracers.
+class Retracer(Evaluator):
+    """Runs equations as a chip would, or in float64.
 
     Args:
       on: the chip; or None for float64.
@@ -127,10 +118,6 @@ class Retracer(walker.Walker[Any]):
     def constant(self, value: ArrayLike) -> Any:
         array = value if isinstance(value, jax.Array) else np.asarray(value, jax.typeof(value).dtype)
         return array if self._on else widened(array)
-
-    def run(self, eqn: Eqn, args: list[Any]) -> Sequence[Any]:
-        """One equation, of any kind."""
-        return self._dispatch(eqn, args)
 
     def _dispatch(self, eqn: Eqn, args: list[Any]) -> Sequence[Any]:
         info = eqn.source_info
@@ -147,39 +134,13 @@ class Retracer(walker.Walker[Any]):
             return in_float64(eqn, args)
         if self._rounds or name in PASSED_ON:
             return on_the_chip(eqn, args, self._on)
-        return walker.bind(_on_one_device(eqn), args)
+        return walker.bind(on_one_device(eqn), args)
 
     def on_cond(self, eqn: Eqn, args: list[Any]) -> Sequence[Any]:
         which, *operands = args
         return lax.switch(
             which, [functools.partial(self.walk, x) for x in walker.branches(eqn, self._on or "")], operands
         )
-
-    def on_scan(self, eqn: Eqn, args: list[Any]) -> Sequence[Any]:
-        consts, carry, xs = walker.scan_operands(eqn, args)
-
-        def step(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
-            outputs = self.walk(eqn.params["jaxpr"], consts + carry + x)
-            return outputs[: len(carry)], outputs[len(carry) :]
-
-        carry, ys = lax.scan(step, carry, xs, eqn.params["length"], eqn.params["reverse"])
-        return carry + ys
-
-    def on_while(self, eqn: Eqn, args: list[Any]) -> Sequence[Any]:
-        cond_consts, body_consts, carry = walker.while_operands(eqn, args)
-
-        def goes_on(carry: list[Any]) -> jax.Array:
-            return self.walk(eqn.params["cond_jaxpr"], cond_consts + carry)[0]
-
-        def step(carry: list[Any]) -> list[Any]:
-            stepped = self.walk(eqn.params["body_jaxpr"], body_consts + carry)
-            if not is_batched_while(eqn):
-                return stepped
-            mask = goes_on(carry)
-            masks = (lax.broadcast_in_dim(mask, x.shape, range(mask.ndim)) for x in stepped)
-            return list(map(lax.select, masks, stepped, carry))
-
-        return lax.while_loop(lambda carry: jnp.any(goes_on(carry)), step, carry)
 
     def on_pallas_call(self, eqn: Eqn, args: list[Any]) -> Sequence[Any]:
         kernel = interpreters.for_the_fast_one(eqn)

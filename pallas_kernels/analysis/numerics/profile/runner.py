@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_kernels.analysis import findings, primitives, walker
+from pallas_kernels.analysis import evaluator, findings, primitives, walker
 from pallas_kernels.analysis.findings import Place
 from pallas_kernels.analysis.numerics import audit_sums
 from pallas_kernels.analysis.numerics.profile import blame, causes, retracing
@@ -188,7 +188,7 @@ class Runner(walker.Walker[Value]):
         return results if taken is exact else self._apart(which, results, self.walk(exact, operands))
 
     def on_while(self, eqn: Eqn, args: list[Value]) -> Sequence[Value]:
-        if retracing.is_batched_while(eqn):
+        if evaluator.is_batched_while(eqn):
             return self._as_plain_code(eqn, args)
         cond_consts, body_consts, carry = walker.while_operands(eqn, args)
         ends: dict[str, list[Value]] = {}
