@@ -37,10 +37,7 @@ def _bound(
 
 
 def _prepared(contender: Contender, inputs: Keywords) -> Keywords:
-    def is_abstract(argument: object) -> bool:
-        return any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(argument))
-
-    abstract = {name: x for name, x in inputs.items() if is_abstract(x)}
+    abstract = {name: x for name, x in inputs.items() if calls.is_abstract(x)}
     rest = {name: x for name, x in inputs.items() if name not in abstract}
     return rest | jax.eval_shape(contender.prepare, abstract)
 

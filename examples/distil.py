@@ -1,6 +1,7 @@
 """Distils a language model into a few of its own layers, on the student's samples: python -m examples.distil."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -90,22 +91,31 @@ def plot(runs: dict[str, list[Step]], path: Path) -> None:
     figure.savefig(path)
 
 
+@contextlib.contextmanager
+def refusing(flag: str) -> Iterator[None]:
+    """Reports a file that cannot be used as a mistake in `flag`."""
+    try:
+        yield
+    except KeyError as error:
+        COMMAND.refuse(f"{flag}: it lacks {one_line(error)}")
+    except (OSError, ValueError, SafetensorError) as error:
+        COMMAND.refuse(f"{flag}: {one_line(error)}")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     COMMAND.parse(argv)
     figure = Path(PLOT.value)
     if not figure.parent.is_dir() or figure.suffix not in (".png", ".svg", ".pdf"):
         COMMAND.refuse(f"--plot: expected a .png, .svg or .pdf in a folder that exists, got {str(figure)!r}")
-    try:
-        blamed = f"--text {TEXT.value!r}"
+    text_flag, model_flag = f"--text {TEXT.value!r}", f"--model {MODEL.value!r}"
+    with refusing(text_flag):
         text = PROMPTS if TEXT.value is None else read_text(Path(TEXT.value))
-        blamed = f"--model {MODEL.value!r}"
+    with refusing(model_flag):
         folder = llama.folder_of(MODEL.value)
         teacher = llama.Llama.load(folder)
         student = student_of(teacher, LAYERS.value)
-        blamed = blamed if TEXT.value is None else f"--text {TEXT.value!r}"
+    with refusing(model_flag if TEXT.value is None else text_flag):
         prompts = prompts_from(text, folder, STEPS.value)
-    except (OSError, ValueError, KeyError, SafetensorError) as error:
-        COMMAND.refuse(f"{blamed}: {'it lacks ' * isinstance(error, KeyError)}{one_line(error)}")
 
     def run(kernels: Kernels, steps: int) -> list[Step]:
         loop = on_policy.train(kernels, student, teacher, prompts, SAMPLED, steps, LEARNING_RATE)

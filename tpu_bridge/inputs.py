@@ -42,13 +42,9 @@ def named(names: Sequence[str]) -> list[KernelSpec]:
     return [KERNELS[name] for name in dict.fromkeys(names)]
 
 
-def _is_abstract(x: object) -> bool:
-    return isinstance(x, jax.ShapeDtypeStruct)
-
-
 def _check_shapes(spec: KernelSpec, inputs: Keywords) -> None:
     """Lets the op's own checks speak before anything is allocated."""
-    abstract = {name: x for name, x in inputs.items() if any(map(_is_abstract, jax.tree.leaves(x)))}
+    abstract = {name: x for name, x in inputs.items() if calls.is_abstract(x)}
     jax.eval_shape(lambda traced: spec.function(**inputs | traced, implementation="xla"), abstract)
 
 

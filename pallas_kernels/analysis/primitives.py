@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from pallas_kernels.analysis.walker import Eqn, Var
+from pallas_kernels.analysis.walker import Eqn, EqnPath, Var
 
 
 def names(text: str) -> frozenset[str]:
@@ -18,6 +18,7 @@ MOVES = names("""
     optimization_barrier pad pcast pvary reshape reshard rev roll scatter select_n sharding_constraint slice sort
     split squeeze stack stop_gradient tile top_k transpose unstack
 """)
+ADDS = names("add add_any scatter-add scatter-sub sub")
 SUMS = names("cumsum reduce_sum reduce_window_sum scatter-add scatter-sub")
 REDUCTIONS = names("argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum")
 DOTS = names("conv_general_dilated dot_general ragged_dot_general")
@@ -76,6 +77,16 @@ def is_foreign(name: str) -> bool:
 def is_float(var: Var) -> bool:
     """Whether it holds real floats."""
     return jnp.issubdtype(getattr(var.aval, "dtype", bool), jnp.floating)
+
+
+def is_narrow(var: Var) -> bool:
+    """Whether it holds floats of 16 bits or fewer."""
+    return is_float(var) and var.aval.dtype.itemsize <= 2
+
+
+def is_backward(path: EqnPath) -> bool:
+    """Whether the equation that ends `path` is part of a backward pass."""
+    return any("transpose(" in str(eqn.source_info.name_stack) for eqn in path)
 
 
 def is_gpu_kernel(eqn: Eqn) -> bool:

@@ -16,6 +16,7 @@ from pallas_kernels.core.types import HostOrDeviceArray, Shape, ShapeAndDtype
 
 T = TypeVar("T")
 A = TypeVar("A", bound=ShapeAndDtype)
+Integers = TypeVar("Integers", bound=HostOrDeviceArray)
 
 
 def _is_traced(value: object) -> bool:
@@ -52,6 +53,11 @@ def integers(name: str, value: ArrayLike) -> HostOrDeviceArray:
     if not jnp.issubdtype(x.dtype, jnp.integer):
         raise TypeError(f"{name}: expected integers, got {x.dtype}")
     return x
+
+
+def at_least_32_bits(x: Integers) -> Integers:
+    """For a check of range. Narrower integers may not hold the bound, and wider ones would wrap round if narrowed."""
+    return cast(Integers, x.astype(np.int32)) if x.dtype.itemsize < 4 else x
 
 
 def mask(name: str, value: ArrayLike, shape: Shape | None = None) -> jax.Array:

@@ -61,6 +61,11 @@ def is_array(x: object) -> bool:
     return isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
+def is_abstract(argument: PyTree) -> bool:
+    """Whether any of its arrays is only a shape and a dtype."""
+    return any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(argument))
+
+
 def is_float(x: ShapeAndDtype) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating)
 

@@ -101,6 +101,11 @@ class Chip:
         return self.info.bf16_ops_per_second * self.info.num_cores
 
     @property
+    def ridge_rows(self) -> float:
+        """The roofline's ridge point: the rows whose product with bfloat16 weights takes as long as their copy."""
+        return self.bf16_flops_per_second / self.hbm_bytes_per_second
+
+    @property
     def sustained_bytes_per_second(self) -> float:
         """Between HBM and one core."""
         return self.info.mem_bw_bytes_per_second * self.rates.hbm_share

@@ -15,7 +15,7 @@ from pallas_kernels.core.backend import Implementation
 from pallas_kernels.core.meshes import AnyMesh, Axis
 from pallas_kernels.core.op import AnyOp, resolve_policy, standard_promotion
 from pallas_kernels.core.partition import Partition
-from pallas_kernels.core.precision import PrecisionPolicy
+from pallas_kernels.core.precision import BF16, PrecisionPolicy
 from pallas_kernels.core.signature import Kind, Signature
 from pallas_kernels.core.types import Keywords, Shape
 
@@ -56,6 +56,15 @@ class Control:
     dtype: DTypeLike | None = None
     emulate: str | None = None
     keywords: Keywords = dataclasses.field(default_factory=dict, compare=False)
+
+
+def rounded_inputs_control(op: AnyOp) -> Control:
+    """The op on float32 inputs, with the one bfloat16 pass that a TPU gives them by default."""
+
+    def rounded(**inputs: Any) -> PyTree:
+        return op(**inputs | {"policy": BF16.with_output(jnp.float32)})
+
+    return Control("fp32 inputs rounded", rounded, dtype="float32")
 
 
 def gain_control(op: AnyOp, gain: float = 0.01) -> Control:

@@ -245,11 +245,10 @@ class MixtureOfExperts(nnx.Module):
         self.down_bias = bias(features, None)
         self.router_bias = nnx.Param(jnp.zeros(num_experts, jnp.float32)) if use_router_bias else None
         self.selection_bias = SelectionBias(jnp.zeros(num_experts, jnp.float32)) if use_selection_bias else None
-        has_shared = arguments.integer("shared_features", shared_features, 0) > 0
-        shared = matrices(_whole_first_axis(kernel_init), 1, shared_features, None)
-        self.shared_gate = next(shared) if has_shared else None
-        self.shared_up = next(shared) if has_shared else None
-        self.shared_down = next(shared) if has_shared else None
+        shared: tuple[nnx.Param | None, ...] = (None, None, None)
+        if arguments.integer("shared_features", shared_features, 0):
+            shared = tuple(matrices(_whole_first_axis(kernel_init), 1, shared_features, None))
+        self.shared_gate, self.shared_up, self.shared_down = shared
 
     def __call__(self, x: jax.Array, where: jax.Array | None = None, *, return_routing: bool = False) -> Any:
         """Runs the layer.

@@ -64,7 +64,7 @@ class Matrix(NamedTuple, Generic[T]):
     block_scales: T | None = None
 
 
-class Window(NamedTuple):
+class RowSlice(NamedTuple):
     """What a stage reads of one slice of rows. It names them as the kernel's inputs, outputs and kept arrays are."""
 
     refs: Mapping[str, Ref]
@@ -100,11 +100,11 @@ class Stage:
     matrices: tuple[Matrix[jax.Array], ...]
     tk: int
     tn: int
-    multiply: Callable[[Window, Sequence[jax.Array]], jax.Array]
-    finish: Callable[[Window, jax.Array, Sequence[Matrix[jax.Array]]], Mapping[str, jax.Array]]
+    multiply: Callable[[RowSlice, Sequence[jax.Array]], jax.Array]
+    finish: Callable[[RowSlice, jax.Array, Sequence[Matrix[jax.Array]]], Mapping[str, jax.Array]]
     sums: int = 1
     transposed: bool = False
-    prepare: Callable[[Window], Mapping[str, jax.Array]] | None = None
+    prepare: Callable[[RowSlice], Mapping[str, jax.Array]] | None = None
 
     def ordered(self, k: T, n: T) -> tuple[T, T]:
         """In the order of the weights' axes; or the other way."""
@@ -121,7 +121,8 @@ class Stage:
     def footprint(self, column_shares: int) -> chain_memory.StageFootprint:
         tile_bytes = sum(self.tk * self.tn * x.values.dtype.itemsize for x in self.matrices)
         tiles = self.tiles_k * pl.cdiv(self.k_and_n[1] // column_shares, self.tn)
-        return chain_memory.StageFootprint(tile_bytes, tiles, 4 * self.sums * self.tn * (self.tiles_k > 1))
+        sum_bytes = 4 * self.sums * self.tn if self.tiles_k > 1 else 0  # The partial sums are float32.
+        return chain_memory.StageFootprint(tile_bytes, tiles, sum_bytes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -263,9 +264,9 @@ def _lanes(start: Index, size: int) -> pl.Slice:
     return pl.ds(pl.multiple_of(jnp.int32(start), LANES), size)  # type: ignore[return-value]
 
 
-def _prepare(prepare: Callable[[Window], Mapping[str, jax.Array]], refs: Mapping[str, Ref], rows: pl.Slice) -> None:
+def _prepare(prepare: Callable[[RowSlice], Mapping[str, jax.Array]], refs: Mapping[str, Ref], rows: pl.Slice) -> None:
     first_lanes = _lanes(0, LANES)
-    for name, column in prepare(Window(refs, rows, first_lanes, first_lanes)).items():
+    for name, column in prepare(RowSlice(refs, rows, first_lanes, first_lanes)).items():
         refs[name][rows, :] = jnp.broadcast_to(column, (rows.size, LANES))
 
 
@@ -353,13 +354,13 @@ class _Step:
         k, n = stream.place(tile)
 
         def one_slice(rows: pl.Slice) -> None:
-            window = Window(refs, rows, k, n)
-            total = stage.multiply(window, [stream.load(x, k, n) for x in matrices])
+            row_slice = RowSlice(refs, rows, k, n)
+            total = stage.multiply(row_slice, [stream.load(x, k, n) for x in matrices])
             if partial_sums is not None:
                 total += jnp.where(k.start == 0, 0, partial_sums[rows, :])
                 partial_sums[rows, :] = total
             per_column = [Matrix(None, *(None if x is None else x[...] for x in (y.scales, y.bias))) for y in matrices]
-            for name, result in stage.finish(window, total, per_column).items():  # type: ignore[arg-type]
+            for name, result in stage.finish(row_slice, total, per_column).items():  # type: ignore[arg-type]
                 refs[name][rows, n] = result.astype(refs[name].dtype)
 
         spans.for_each_slice(height, self._chain.heights, one_slice)
@@ -443,7 +444,7 @@ def fits(chain: Chain) -> bool:
 def runs_well(chain: Chain, groups: int) -> bool:
     """Whether it fits with spans that hold a usual group, or that take far longer than their weights' copies."""
     sizes, chip = _buffers(chain, 1), chain.backend.chip
-    enough = min(chain.m // groups, chain.most_rows, 1.5 * chip.bf16_flops_per_second / chip.hbm_bytes_per_second)
+    enough = min(chain.m // groups, chain.most_rows, 1.5 * chip.ridge_rows)
     return sizes is not None and sizes.rows >= enough
 
 

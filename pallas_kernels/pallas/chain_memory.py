@@ -20,8 +20,8 @@ _MOST_DEPTH = 8
 
 def contraction_tile(k: int, most: int) -> int | None:
     """The largest tile of at most `most` that divides `k`, or None if only small ones do."""
-    divisors = [tile for tile in range(LANES, min(k, most) + 1, LANES) if k % tile == 0]
-    return divisors[-1] if divisors and divisors[-1] >= min(k, _LEAST_TK) else None
+    tile = tiling.dividing_tile(k, most)
+    return tile if tile and tile >= min(k, _LEAST_TK) else None
 
 
 def column_tile(n: int, most: int, chip: Chip) -> int:
@@ -29,8 +29,8 @@ def column_tile(n: int, most: int, chip: Chip) -> int:
     width = min(chip.info.mxu_column_size, max(most // LANES, 1) * LANES)
     if n <= most:
         return n
-    divisors = [tile for tile in range(width, most + 1, width) if n % tile == 0 and 2 * tile >= most]
-    return divisors[-1] if divisors else tiling.even_tile(n, most, width)
+    tile = tiling.dividing_tile(n, most, width)
+    return tile if tile and 2 * tile >= most else tiling.even_tile(n, most, width)
 
 
 def slice_heights(unit: int, policy: PrecisionPolicy) -> tuple[int, ...]:
@@ -79,7 +79,7 @@ def share_out(
         return depth * copied_row_bytes + single_row_bytes
 
     room_for_rows = (budget - _LEAST_SLOTS * slot_bytes) // row_bytes(2)
-    if room_for_rows < max(chip.bf16_flops_per_second / chip.hbm_bytes_per_second, unit):
+    if room_for_rows < max(chip.ridge_rows, unit):
         return None
     rows = min(tiling.round_up(most_rows, unit), room_for_rows // unit * unit)
 

@@ -37,8 +37,9 @@ def copy_rows(
     """Copies a traced number of `rows`, which may be 0. It and both first rows are multiples of `ROW_ALIGNMENT`."""
 
     def part(first: Index, size: Index) -> None:
-        places = (pl.ds(aligned(row + first), size) for row in (source_row, target_row))
-        copy(action, source.at[next(places)], target.at[next(places)], semaphore)
+        source_part = source.at[pl.ds(aligned(source_row + first), size)]
+        target_part = target.at[pl.ds(aligned(target_row + first), size)]
+        copy(action, source_part, target_part, semaphore)
 
     if backend.implementation == "interpret":  # The fast interpreter has no copy of a varying size.
         loop(lax.div(rows, jnp.int32(ROW_ALIGNMENT)), lambda i: part(i * ROW_ALIGNMENT, ROW_ALIGNMENT))

@@ -80,9 +80,8 @@ def balanced_cut(offsets: Offsets, m: int, chip: Chip) -> jax.Array:
 
 def _cost(sizes: jax.Array, chip: Chip) -> jax.Array:
     """In rows of products. A short group takes as long as its weights take to copy."""
-    rows_per_copy = chip.bf16_flops_per_second / chip.hbm_bytes_per_second
     rows = sizes.astype(jnp.float32)
-    return jnp.maximum(rows + chip.info.mxu_column_size / 4, rows_per_copy + rows / 4)
+    return jnp.maximum(rows + chip.info.mxu_column_size / 4, chip.ridge_rows + rows / 4)
 
 
 def _spans(

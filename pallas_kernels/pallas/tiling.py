@@ -37,6 +37,11 @@ def even_tile(size: int, most: int, multiple: int = LANES) -> int:
     return max(round_up(pl.cdiv(size, steps), multiple), multiple)
 
 
+def dividing_tile(size: int, most: int, multiple: int = LANES) -> int:
+    """The largest tile of at most `most` that divides `size` and is a `multiple`; or 0 if there is none."""
+    return max((tile for tile in range(multiple, min(size, most) + 1, multiple) if size % tile == 0), default=0)
+
+
 def sublanes(*dtypes: DTypeLike) -> int:
     """The rows in one register of the narrowest of `dtypes`."""
     narrowest = min(np.dtype(dtype).itemsize for dtype in dtypes)

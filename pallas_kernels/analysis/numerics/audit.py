@@ -44,7 +44,7 @@ def audit(fn: Callable[..., PyTree], *args: PyTree, on: str = "v6e", **kwargs: P
 
 
 def _argument(position: int, var: Var, value: tracing.Argument) -> Facts:
-    sums = Sums(state=frozenset({position})) if audit_sizes.is_narrow(var) else Sums()
+    sums = Sums(state=frozenset({position})) if primitives.is_narrow(var) else Sums()
     return Facts(sums=sums, size=audit_sizes.of_array(value, is_constant=False))
 
 

@@ -9,8 +9,9 @@ from jax.typing import ArrayLike
 
 from pallas_kernels.analysis import dots, primitives
 from pallas_kernels.analysis.numerics import audit_sizes, audit_sums
-from pallas_kernels.analysis.numerics.audit_sizes import Size, is_narrow
+from pallas_kernels.analysis.numerics.audit_sizes import Size
 from pallas_kernels.analysis.numerics.audit_sums import Operand, Sums
+from pallas_kernels.analysis.primitives import is_narrow
 from pallas_kernels.analysis.walker import EqnPath, Var
 
 _KEEPS_VALUES = primitives.MOVES | primitives.names("abs convert_element_type max min neg")

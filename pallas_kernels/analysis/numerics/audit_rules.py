@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.analysis import dots, primitives, walker
-from pallas_kernels.analysis.numerics import audit_facts, audit_sizes, audit_sums
+from pallas_kernels.analysis.numerics import audit_facts, audit_sizes
 from pallas_kernels.analysis.numerics.audit_facts import Facts
-from pallas_kernels.analysis.numerics.audit_sizes import is_narrow
 from pallas_kernels.analysis.numerics.audit_sums import Accumulator, Sums
+from pallas_kernels.analysis.primitives import is_narrow
 from pallas_kernels.analysis.walker import Eqn, EqnPath, Var
 from pallas_kernels.core.op import BF16_INPUT_SCOPE
 
@@ -90,7 +90,7 @@ def _sum(path: EqnPath) -> Iterator[Fault]:
     adds_only_pairs = name in ("reduce", "reduce_sum") and operand.aval.size <= 2 * eqn.outvars[0].aval.size
     if not is_narrow(operand) or adds_only_pairs or eqn.params.get("unique_indices"):
         return
-    if audit_sums.is_backward(path):
+    if primitives.is_backward(path):
         fix = "It is the gradient of indexing or broadcasting here: cast that operand to float32 first."
     else:
         fix = "Cast to float32 before the sum, and back after it."
@@ -115,10 +115,10 @@ def _constant(path: EqnPath, operand: Facts) -> Iterator[Fault]:
 def _chain(path: EqnPath, sums: Sums) -> Iterator[Fault]:
     """Only where a chain becomes long, since the code after that passes its total on."""
     name = path[-1].primitive.name
-    has_just_rounded = name in audit_sums.ADDS or (name == "convert_element_type" and is_narrow(path[-1].outvars[0]))
+    has_just_rounded = name in primitives.ADDS or (name == "convert_element_type" and is_narrow(path[-1].outvars[0]))
     if sums.chain and sums.chain.roundings == _LONG_CHAIN and sums.chain.is_rounded and has_just_rounded:
         message = f"This adds up {_LONG_CHAIN + 1} terms or more, and rounds the total to 16 bits after each."
-        is_gradient = audit_sums.is_backward(path)
+        is_gradient = primitives.is_backward(path)
         fix = (
             "They are the gradients of one value's uses: keep that value float32." if is_gradient else _ACCUMULATE_WIDE
         )

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from pallas_kernels.analysis import dots, primitives
+from pallas_kernels.analysis.primitives import is_narrow
 from pallas_kernels.analysis.walker import Eqn, EqnPath, Var
 
 _KEEPS = primitives.MOVES | primitives.names("abs convert_element_type floor max neg reduce_precision round")
@@ -44,11 +45,6 @@ class Size(NamedTuple):
     is_known: bool = False
     blurred_at: EqnPath | None = None
     position_at: EqnPath | None = None
-
-
-def is_narrow(var: Var) -> bool:
-    """Whether it is a float of 16 bits or fewer."""
-    return primitives.is_float(var) and var.aval.dtype.itemsize <= 2
 
 
 def of_array(x: ArrayLike | jax.ShapeDtypeStruct, is_constant: bool) -> Size:

@@ -9,13 +9,13 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from pallas_kernels.analysis import primitives
-from pallas_kernels.analysis.numerics.audit_sizes import Size, is_narrow
+from pallas_kernels.analysis.numerics.audit_sizes import Size
+from pallas_kernels.analysis.primitives import ADDS, is_backward, is_narrow
 from pallas_kernels.analysis.walker import Eqn, EqnPath, Var
 
 # What can hold a running total. A loop's carry is named by its variable, and a ref by its `Facts`.
 Accumulator = Hashable
 
-ADDS = primitives.names("add add_any scatter-add scatter-sub sub")
 _RESCALES = primitives.names("div mul")
 _KEEPS = primitives.MOVES | primitives.names("abs convert_element_type max min neg reduce_precision")
 _SMALL_FACTOR = 1 / 32  # An update that is scaled by less loses most of bfloat16's eight bits.
@@ -96,10 +96,6 @@ def as_accumulator(accumulator: Accumulator, sums: Sums) -> Sums:
     """Of a loop's carry as an iteration begins, or of what is read from a ref."""
     itself = frozenset({accumulator})
     return either(sums, Sums(depends_on=itself, carries=itself))
-
-
-def is_backward(path: EqnPath) -> bool:
-    return any("transpose(" in str(eqn.source_info.name_stack) for eqn in path)
 
 
 class Operand(NamedTuple):

@@ -35,6 +35,11 @@ class Window(NamedTuple):
     def is_bounded(self) -> bool:
         return self.left is not None or self.right is not None
 
+    @property
+    def reach_left(self) -> int:
+        """`left`, as a number that any int32 position can be moved by."""
+        return FAR if self.left is None else min(self.left, FAR)
+
 
 class SegmentIds(NamedTuple):
     """A query sees only the keys whose id is its own."""
@@ -84,7 +89,7 @@ def key_intervals(queries: Int[Array, " T"], keys: int, window: Window, position
     stop = jnp.full_like(query_index, keys)
     sees_all = jnp.ones_like(query_index, bool)
     if window.left is not None:
-        start = jnp.maximum(start, position - min(window.left, FAR))
+        start = jnp.maximum(start, position - window.reach_left)
     if window.right is not None:
         stop = jnp.minimum(stop, position + min(window.right, FAR) + 1)
     if positions.query_lengths is not None:

@@ -133,9 +133,14 @@ def exponentials(
     return m_next, alpha * l_prev + p.sum(axis, keepdims=True), alpha, p
 
 
-def output(l: Float[Array, "1 q"], acc: Float[Array, "V q"]) -> Float[Array, "q V"]:
+def normalized(l: jax.Array, acc: jax.Array) -> jax.Array:
     """acc / l, after the last key. A query that saw no key gives 0."""
-    return (acc * elementary.reciprocal(jnp.where(l == 0, 1, l))).T
+    return acc * elementary.reciprocal(jnp.where(l == 0, 1, l))
+
+
+def output(l: Float[Array, "1 q"], acc: Float[Array, "V q"]) -> Float[Array, "q V"]:
+    """A tile's output, transposed back."""
+    return normalized(l, acc).T
 
 
 def score_gradient(

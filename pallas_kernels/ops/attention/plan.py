@@ -11,6 +11,8 @@ import dataclasses
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Shaped
 
 from pallas_kernels.core.backend import Backend
@@ -154,6 +156,11 @@ class Plan:
         """
         can_wait = self.scale > 0 and self.soft_cap is None and not self.has_bias
         return self.scale if can_wait else 1.0
+
+    @property
+    def stored_dtype(self) -> DTypeLike:
+        """Of the output as a kernel writes it. A TPU cannot store float16, so that is cast later."""
+        return jnp.bfloat16 if self.policy.output_dtype == jnp.bfloat16 else jnp.float32
 
     @property
     def always_masks(self) -> bool:

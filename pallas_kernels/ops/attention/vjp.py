@@ -50,9 +50,7 @@ def attend(passes: Passes, plan: Plan, operands: Operands, checkpoint_name: str 
 
 def _forward(static: _Static, operands: Operands) -> _Saved:
     passes, plan = static
-    # TPU kernels cannot use float16, so a float16 output is cast later.
-    out_dtype = jnp.bfloat16 if plan.policy.output_dtype == jnp.bfloat16 else jnp.float32
-    out, tile_m, l = passes.forward(plan, vma.vary_alike(operands), out_dtype)
+    out, tile_m, l = passes.forward(plan, vma.vary_alike(operands), plan.stored_dtype)
     sees_nothing = l == 0
     log_l = elementary.log(jnp.where(sees_nothing, 1, l), plan.backend.ulps)
     m = jnp.where(sees_nothing, -jnp.inf, tile_m * plan.deferred_scale)

@@ -129,7 +129,7 @@ class FusedCall:
         self, name: str, indices: HostOrDeviceArray, is_used: HostOrDeviceArray, also_allowed: str = ""
     ) -> jax.Array:
         """Class indices [..., k] as int32. One that is used and out of range raises, or if traced spoils its token."""
-        wide = indices if indices.dtype.itemsize >= 4 else indices.astype(np.int32)
+        wide = arguments.at_least_32_bits(indices)
         counts = True if self.where is None else self.where[..., None]
         is_wrong = ((wide < 0) | (wide >= self.classes)) & is_used & counts
         if isinstance(indices, np.ndarray) and not isinstance(is_wrong, jax.core.Tracer) and is_wrong.any():

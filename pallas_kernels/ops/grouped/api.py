@@ -213,7 +213,7 @@ def plan_for(
 ) -> Plan:
     """Resolves the user's policy, implementation and config."""
     m, k, n, num_groups = _flat_sizes(operands)
-    scales = operands.block_scales if operands.scales is None else operands.scales
+    scales = operands.weight_scales
     weights = operands.weights if scales is None else QuantizedWeights(operands.weights, scales)
     policy = resolved_policy(op, policy, operands.x, weights)
     has_8bit_weights = policy.scaling == "channel"

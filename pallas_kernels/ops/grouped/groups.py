@@ -88,8 +88,8 @@ def checked_sizes_and_offset(
 
 def locate(sizes: Int[Array, " experts"], group_offset: Int[Array, ""], m: int, num_groups: int) -> Groups:
     """The rows of the `num_groups` experts that start at number `group_offset`, in an x of `m` rows."""
-    sizes = _at_least_32_bits(sizes)
-    group_offset = _at_least_32_bits(group_offset)
+    sizes = arguments.at_least_32_bits(sizes)
+    group_offset = arguments.at_least_32_bits(group_offset)
     ends = jnp.cumsum(sizes.astype(jnp.int32), dtype=jnp.int32)
     # Each size is bounded too, because `ends` may have wrapped round.
     sizes_fit = jnp.all((sizes >= 0) & (sizes <= m) & (ends <= m))
@@ -103,11 +103,6 @@ def sizes_in_shard(sizes: Int[Array, " experts"], shard: jax.Array, shards: int,
     """How many of each expert's rows lie in one of equal shards of `m` rows each. Invalid sizes stay invalid."""
     whole = locate(sizes, jnp.int32(0), shards * m, len(sizes))
     return jnp.where(whole.valid, jnp.diff(jnp.clip(whole.offsets - shard * m, 0, m)), -1)
-
-
-def _at_least_32_bits(x: jax.Array) -> jax.Array:
-    """Narrower integers cannot hold a number of rows, and wider ones must be checked before they are narrowed."""
-    return x.astype(jnp.int32) if x.dtype.itemsize < 4 else x
 
 
 class TileSchedule(NamedTuple):

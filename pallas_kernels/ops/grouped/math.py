@@ -1,5 +1,6 @@
 """The arithmetic of one tile, which the TPU kernels and the XLA loops share."""
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Num
@@ -7,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Num
 from pallas_kernels.core.types import Index, Shape
 from pallas_kernels.numerics import mxu
 from pallas_kernels.ops.grouped import quantized
-from pallas_kernels.ops.grouped.plan import Plan
+from pallas_kernels.ops.grouped.plan import Operands, Plan
 
 
 def tile_product(
@@ -54,3 +55,11 @@ def row_mask(shape: Shape, first_row: Index, row_start: Index, row_end: Index) -
     """For a slice whose rows are numbered from `first_row`, which elements are in the rows [row_start, row_end)."""
     row = lax.broadcasted_iota(jnp.int32, shape, 0)
     return (row >= row_start - first_row) & (row < row_end - first_row)
+
+
+def float_weights(plan: Plan, operands: Operands[jax.Array]) -> Float[Array, "G K N"]:
+    """The weights, dequantised if they came quantised."""
+    if operands.weight_scales is None:
+        return operands.weights
+    weights = quantized.dequantized(operands.weights, operands.weight_scales)
+    return weights.astype(jnp.bfloat16) if plan.policy.dot == "bf16" else weights

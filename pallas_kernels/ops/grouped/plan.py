@@ -69,6 +69,11 @@ class Operands(NamedTuple, Generic[T]):
     x_absmax: T | None = None
     block_scales: T | None = None
 
+    @property
+    def weight_scales(self) -> T | None:
+        """Whichever kind the weights have, if they are quantised."""
+        return self.block_scales if self.scales is None else self.scales
+
 
 class ParameterGradients(NamedTuple):
     """The gradients that are sums over a group's rows.

@@ -13,7 +13,7 @@ from pallas_kernels.core import backend, precision
 from pallas_kernels.core.op import AnyOp, resolve_policy
 from pallas_kernels.core.precision import BF16
 from pallas_kernels.core.signature import Argument, Kind, MeshKeyword, Signature
-from pallas_kernels.core.spec import Control, Draw, Excerpt, KernelSpec, Work, gain_control
+from pallas_kernels.core.spec import Control, Draw, Excerpt, KernelSpec, Work, gain_control, rounded_inputs_control
 from pallas_kernels.core.types import Keywords, Shape
 from pallas_kernels.ops.grouped import api, oracle, reference, sharded
 from pallas_kernels.ops.grouped.config import GroupedConfig
@@ -138,8 +138,7 @@ TF32 = Control("a plain f32 dot, which is TF32 on a GPU", _plain_dot, dtype="flo
 
 
 def _shared_controls(op: AnyOp) -> tuple[Control, ...]:
-    rounded = functools.partial(op, policy=BF16.with_output(jnp.float32))
-    return Control("fp32 inputs rounded", rounded, dtype="float32"), gain_control(op, 0.005)
+    return rounded_inputs_control(op), gain_control(op, 0.005)
 
 
 SPECS = (

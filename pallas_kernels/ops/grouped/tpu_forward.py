@@ -47,7 +47,7 @@ from pallas_kernels.core.chips import Chip
 from pallas_kernels.core.types import Index, Ref
 from pallas_kernels.ops.grouped import quantized
 from pallas_kernels.ops.grouped.groups import NO_GROUP, Groups, TileSchedule, schedule_every_row
-from pallas_kernels.ops.grouped.math import epilogue, row_mask, tile_product
+from pallas_kernels.ops.grouped.math import epilogue, float_weights, row_mask, tile_product
 from pallas_kernels.ops.grouped.plan import Operands, Plan, product_sizes
 from pallas_kernels.pallas import chain_memory, tiling
 from pallas_kernels.pallas.copies import ROW_ALIGNMENT, align_down
@@ -198,9 +198,7 @@ def grouped_matmul(
 ) -> Float[Array, "m n"]:
     """Launches the kernel. `implementations.GroupedMatmul` describes the arguments."""
     if operands.block_scales is not None:  # Blocks of a ragged matrix are left to XLA.
-        weights = quantized.dequantized(operands.weights, operands.block_scales)
-        weights = weights.astype(jnp.bfloat16) if plan.policy.dot == "bf16" else weights
-        operands = operands._replace(weights=weights, block_scales=None)
+        operands = operands._replace(weights=float_weights(plan, operands), block_scales=None)
     config = plan.config
     m, k, n = product_sizes(operands, transposed)
     tm = tiling.round_up(min(config.m, m), config.compute_m)

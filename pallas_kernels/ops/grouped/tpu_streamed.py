@@ -12,7 +12,7 @@ from pallas_kernels.ops.grouped.groups import Groups
 from pallas_kernels.ops.grouped.math import epilogue, tile_product
 from pallas_kernels.ops.grouped.plan import Operands, Plan, product_sizes
 from pallas_kernels.pallas import chain, chain_memory, tiling
-from pallas_kernels.pallas.chain import Chain, Matrix, Stage, Window
+from pallas_kernels.pallas.chain import Chain, Matrix, RowSlice, Stage
 from pallas_kernels.pallas.copies import ROW_ALIGNMENT
 from pallas_kernels.pallas.tiling import LANES
 
@@ -30,6 +30,11 @@ def grouped_matmul(
     return tpu_forward.grouped_matmul(operands, groups, plan, dtype, transposed)
 
 
+def as_matrix(operands: Operands[jax.Array]) -> Matrix[jax.Array]:
+    """All but x, as a stage takes them."""
+    return Matrix(operands.weights, operands.scales, operands.bias, operands.block_scales)
+
+
 def _chain(
     operands: Operands[jax.Array], groups: Groups, plan: Plan, dtype: DTypeLike, transposed: bool, tk: int
 ) -> Chain:
@@ -43,29 +48,33 @@ def _chain(
     needs_absmax = plan.policy.scaling == "channel" and not transposed
     finds_absmax = needs_absmax and operands.x_absmax is None
 
-    def prepare(window: Window) -> dict[str, jax.Array]:
-        return {"x_absmax": quantized.absmax(window.whole("x"), 1)}
+    def prepare(row_slice: RowSlice) -> dict[str, jax.Array]:
+        return {"x_absmax": quantized.absmax(row_slice.whole("x"), 1)}
 
-    def multiply(window: Window, weights: Sequence[jax.Array]) -> jax.Array:
-        x_absmax = window.whole("x_absmax")[:, :1] if needs_absmax else None
-        return tile_product(plan, window.k_tile("x"), weights[0], x_absmax, transposed)
+    def multiply(row_slice: RowSlice, weights: Sequence[jax.Array]) -> jax.Array:
+        x_absmax = row_slice.whole("x_absmax")[:, :1] if needs_absmax else None
+        return tile_product(plan, row_slice.k_tile("x"), weights[0], x_absmax, transposed)
 
-    def finish(_: Window, total: jax.Array, matrices: Sequence[Matrix[jax.Array]]) -> dict[str, jax.Array]:
+    def finish(_: RowSlice, total: jax.Array, matrices: Sequence[Matrix[jax.Array]]) -> dict[str, jax.Array]:
         return {"out": epilogue(total, matrices[0].scales, matrices[0].bias)}
 
     # Two cores may have to share the columns.
     most_tn = min(config.dx_k if transposed else config.n, max(n // chip.info.num_cores, chip.info.mxu_column_size))
     most_weights = chain_memory.MOST_WEIGHTS * 2 // max(operands.weights.dtype.itemsize, 2)
     tn = chain_memory.column_tile(n, min(most_tn, most_weights // tk), chip)
-    matrix = Matrix(operands.weights, operands.scales, operands.bias, operands.block_scales)
+    stage = Stage(
+        (as_matrix(operands),),
+        tk,
+        tn,
+        multiply,
+        finish,
+        transposed=transposed,
+        prepare=prepare if finds_absmax else None,
+    )
     return Chain(
         name="grouped_dx" if transposed else "grouped_forward",
         backend=plan.backend,
-        stages=(
-            Stage(
-                (matrix,), tk, tn, multiply, finish, transposed=transposed, prepare=prepare if finds_absmax else None
-            ),
-        ),
+        stages=(stage,),
         inputs=inputs,
         outputs={"out": jax.ShapeDtypeStruct((m, n), dtype)},
         kept={"x_absmax": jax.ShapeDtypeStruct((m, LANES), jnp.float32)} if finds_absmax else {},

@@ -80,7 +80,7 @@ class Sums(NamedTuple):
 def band_height(tk: int, tn: int) -> int:
     """The rows of a block of dkernel that one product gives."""
     most = max(_MOST_SUMS // tiling.round_up(tn, LANES), LANES)
-    return max((x for x in range(LANES, most + 1, LANES) if tk % x == 0), default=tk)
+    return tiling.dividing_tile(tk, most) or tk
 
 
 def _filling(ref: Ref, value: jax.Array) -> Callable[[pl.Slice], None]:

@@ -21,6 +21,7 @@ from pallas_kernels.core.precision import BF16
 from pallas_kernels.ops.grouped import quantized
 from pallas_kernels.ops.grouped.groups import Groups
 from pallas_kernels.ops.grouped.implementations import kernels_for
+from pallas_kernels.ops.grouped.math import float_weights
 from pallas_kernels.ops.grouped.plan import Operands, ParameterGradients, Plan
 
 # What `autodiff` differentiates. Its trees of dtypes, tangents and gradients are the same pair, with None for zeros.
@@ -60,7 +61,7 @@ def _backward(
 
     dx = None
     if dtypes.x is not None:
-        dx = grouped_matmul(plan, Operands(d_out, _float_weights(plan, operands)), groups, dtypes.x, transposed=True)
+        dx = grouped_matmul(plan, Operands(d_out, float_weights(plan, operands)), groups, dtypes.x, transposed=True)
 
     parameters = ParameterGradients(dkernel=None, dbias=None)
     if wants_dkernel or wants_dbias:
@@ -74,7 +75,7 @@ def _tangent(
 ) -> Float[Array, "M N"]:
     """dx · weights + dbias + x · dweights. Under any 8-bit policy this is straight-through."""
     operands, groups = inputs
-    weights = _float_weights(plan, operands)
+    weights = float_weights(plan, operands)
     sparse_tangents, _ = input_tangents
     tangents = autodiff.with_zeros(sparse_tangents, Operands(operands.x, weights, operands.bias))
     if plan.policy.scaling:
@@ -141,12 +142,3 @@ def _quantize_channels(plan: Plan, operands: Operands[jax.Array]) -> Operands[ja
     weights_absmax = absmax_over_k(operands.weights)
     weights, scales = quantized.quantize_along(operands.weights, 1, plan.policy.operand_dtype, weights_absmax)
     return operands._replace(weights=weights, scales=scales)
-
-
-def _float_weights(plan: Plan, operands: Operands[jax.Array]) -> Float[Array, "G K N"]:
-    """The weights, dequantised if they came quantised."""
-    scales = operands.block_scales if operands.scales is None else operands.scales
-    if scales is None:
-        return operands.weights
-    weights = quantized.dequantized(operands.weights, scales)
-    return weights.astype(jnp.bfloat16) if plan.policy.dot == "bf16" else weights

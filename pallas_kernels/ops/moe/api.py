@@ -16,7 +16,7 @@ from pallas_kernels.core.types import HostOrDeviceArray, ShapeAndDtype
 from pallas_kernels.ops.grouped import api as grouped
 from pallas_kernels.ops.grouped import plan as grouped_plan
 from pallas_kernels.ops.grouped.config import GroupedConfig
-from pallas_kernels.ops.grouped.quantized import QuantizedWeights
+from pallas_kernels.ops.grouped.quantized import QuantizedWeights, is_by_block
 from pallas_kernels.ops.moe import layer, plan, tpu
 from pallas_kernels.ops.moe.implementations import IMPLEMENTATIONS
 from pallas_kernels.ops.moe.plan import GatedActivation, Matrices, Plan, Split, Three
@@ -139,9 +139,8 @@ def _checked_matrices(features: int, given: Three[Weights], biases: Three[ArrayL
     def kind(values: jax.Array, scales: jax.Array | None) -> str:
         if scales is None:
             return "float weights"
-        return (
-            f"{values.dtype} with {'block' if QuantizedWeights(values, scales).has_block_scales else 'channel'} scales"
-        )
+        scaled_by = "block" if is_by_block(values, scales) else "channel"
+        return f"{values.dtype} with {scaled_by} scales"
 
     matrices = []
     for name, (values, scales), shape, bias in zip(given._fields, checked, shapes, biases, strict=True):

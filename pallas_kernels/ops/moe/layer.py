@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from pallas_kernels.core import vma
+from pallas_kernels.core import arguments, vma
 from pallas_kernels.ops.moe import dispatch, exchange, products, vjp
 from pallas_kernels.ops.moe.plan import Matrices, Plan, Split, row_dtype
 
@@ -36,7 +36,7 @@ def apply(
     is_kept = jnp.ones((len(choices), 1), bool) if where is None else where.reshape(-1, 1)
 
     all_experts = own_experts * lax.axis_size(plan.split.experts)
-    choices = choices if choices.dtype.itemsize >= 4 else choices.astype(jnp.int32)
+    choices = arguments.at_least_32_bits(choices)
     is_valid = (choices >= 0) & (choices < all_experts)
     # A traced mistake cannot raise. As a factor, the NaN reaches the token's gradients too.
     spoiler = jnp.where(is_kept & ~is_valid.all(axis=1, keepdims=True), jnp.float32(jnp.nan), jnp.float32(1))
@@ -83,7 +83,9 @@ def _through_the_experts(
     matrices: Matrices,
 ) -> Float[Array, "T D"]:
     def experts(inputs: vjp.Inputs) -> jax.Array:
-        return vjp.experts(plan, inputs) if plan.is_fused else products.experts(plan, *inputs[:3])
+        if plan.is_fused:
+            return vjp.experts(plan, inputs)
+        return products.experts(plan, inputs.rows, inputs.matrices, inputs.sizes)
 
     dtype = row_dtype(plan.policy, x_dtype)
     rows = dispatch.dispatch(dtype, tokens, order)

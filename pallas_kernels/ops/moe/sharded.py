@@ -30,8 +30,7 @@ def split_of(partition: Partition) -> Split:
 
 
 def moe(partition: Partition, given: Keywords) -> jax.Array:
-    hidden_features = jax.tree.leaves(as_arrays(partition.signature, given)["gate"])[0].shape[-1] // partition.devices(
-        "F"
-    )
+    gate, *_scales = jax.tree.leaves(as_arrays(partition.signature, {"gate": given["gate"]}))
+    hidden_features = gate.shape[-1] // partition.devices("F")
     gated = snapshot(given.get("activation", jax.nn.silu), given.get("gated_activation"), hidden_features)
     return partition.map(api.moe_shard, given | {"split": split_of(partition), "gated_activation": gated})

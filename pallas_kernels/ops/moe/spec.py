@@ -10,9 +10,8 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.core import backend, precision
 from pallas_kernels.core.op import resolve_policy
-from pallas_kernels.core.precision import BF16
 from pallas_kernels.core.signature import FLAG, STATIC, Argument, Kind, Signature
-from pallas_kernels.core.spec import Control, Draw, Excerpt, KernelSpec, Work, gain_control
+from pallas_kernels.core.spec import Control, Draw, Excerpt, KernelSpec, Work, gain_control, rounded_inputs_control
 from pallas_kernels.core.types import Keywords, Shape
 from pallas_kernels.ops.grouped.config import GroupedConfig
 from pallas_kernels.ops.grouped.implementations import default_config
@@ -91,11 +90,6 @@ def _routing_weights_rounded(weights: jax.Array, **rest: Any) -> jax.Array:
     return api.moe(weights=precision.round_to(weights, jnp.bfloat16), **rest)
 
 
-def _inputs_rounded(**inputs: Any) -> jax.Array:
-    inputs["policy"] = BF16.with_output(jnp.float32)
-    return api.moe(**inputs)
-
-
 SPECS = (
     KernelSpec(
         function=api.moe,
@@ -114,7 +108,7 @@ SPECS = (
         config=_config,
         minimum=_minimum,
         controls=(
-            Control("fp32 inputs rounded", _inputs_rounded, dtype="float32"),
+            rounded_inputs_control(api.moe),
             Control("routing weights rounded to bf16", _routing_weights_rounded, dtype="float32"),
             # The routing weights' gradient has a column for each choice: too few to tell a gain of 1% from noise.
             gain_control(api.moe, 0.02),

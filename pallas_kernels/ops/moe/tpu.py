@@ -19,11 +19,11 @@ from pallas_kernels.core.types import ShapeAndDtype
 from pallas_kernels.numerics import mxu
 from pallas_kernels.ops.grouped import quantized
 from pallas_kernels.ops.grouped.math import epilogue, tile_product
-from pallas_kernels.ops.grouped.plan import Operands
+from pallas_kernels.ops.grouped.tpu_streamed import as_matrix
 from pallas_kernels.ops.moe import products
 from pallas_kernels.ops.moe.plan import GatedActivation, Matrices, Plan
 from pallas_kernels.pallas import chain_memory
-from pallas_kernels.pallas.chain import Chain, Matrix, Stage, Window
+from pallas_kernels.pallas.chain import Chain, Matrix, RowSlice, Stage
 from pallas_kernels.pallas.row_gather import RowGather
 from pallas_kernels.pallas.tiling import LANES, SUBLANES
 
@@ -59,10 +59,6 @@ def has_whole_tiles(features: int, hidden_features: int) -> bool:
     return all(chain_memory.contraction_tile(size, _MOST_WEIGHTS // 512) for size in (features, hidden_features))
 
 
-def _matrix(operands: Operands[jax.Array]) -> Matrix[jax.Array]:
-    return Matrix(operands.weights, operands.scales, operands.bias, operands.block_scales)
-
-
 def _tiles(plan: Plan, matrices: int, k: int, n: int, most_tk: int, most_tn: int) -> tuple[int, int]:
     """The tile of the contraction leaves room for columns that fill the matrix unit."""
     chip = plan.backend.chip
@@ -82,24 +78,26 @@ def forward(plan: Plan, rows: jax.Array, matrices: Matrices, with_down: bool) ->
     inward, outward = plan.products.gate, plan.products.down
     _, features, hidden_features = matrices.gate.weights.shape
 
-    def preparation(name: str) -> Callable[[Window], dict[str, jax.Array]] | None:
+    def preparation(name: str) -> Callable[[RowSlice], dict[str, jax.Array]] | None:
         """An 8-bit policy scales each row by its largest magnitude."""
-        return (lambda window: {"absmax": quantized.absmax(window.whole(name), 1)}) if plan.policy.scaling else None
+        return (
+            (lambda row_slice: {"absmax": quantized.absmax(row_slice.whole(name), 1)}) if plan.policy.scaling else None
+        )
 
-    def multiply(name: str, window: Window, weights: Sequence[jax.Array]) -> jax.Array:
+    def multiply(name: str, row_slice: RowSlice, weights: Sequence[jax.Array]) -> jax.Array:
         """Tiles side by side make one product, whose rows are then loaded, and perhaps quantised, only once."""
-        absmax = window.whole("absmax")[:, :1] if plan.policy.scaling else None
-        return tile_product(inward, window.k_tile(name), jnp.concatenate(weights, axis=1), absmax, transposed=False)
+        absmax = row_slice.whole("absmax")[:, :1] if plan.policy.scaling else None
+        return tile_product(inward, row_slice.k_tile(name), jnp.concatenate(weights, axis=1), absmax, transposed=False)
 
-    def activate(_: Window, sums: jax.Array, tiles: Sequence[Matrix[jax.Array]]) -> dict[str, jax.Array]:
+    def activate(_: RowSlice, sums: jax.Array, tiles: Sequence[Matrix[jax.Array]]) -> dict[str, jax.Array]:
         gate, up = (epilogue(x, tile.scales, tile.bias) for x, tile in zip(jnp.split(sums, 2, 1), tiles, strict=True))
         return {"hidden": products.hidden(plan, gate, up)} | ({"gate": gate, "up": up} if plan.is_trained else {})
 
-    def finish(_: Window, sums: jax.Array, tiles: Sequence[Matrix[jax.Array]]) -> dict[str, jax.Array]:
+    def finish(_: RowSlice, sums: jax.Array, tiles: Sequence[Matrix[jax.Array]]) -> dict[str, jax.Array]:
         return {"out": epilogue(sums, tiles[0].scales, tiles[0].bias)}
 
     gate_and_up = Stage(
-        (_matrix(matrices.gate), _matrix(matrices.up)),
+        (as_matrix(matrices.gate), as_matrix(matrices.up)),
         *_tiles(plan, 2, features, hidden_features, inward.config.k, inward.config.n),
         functools.partial(multiply, "rows"),
         activate,
@@ -107,7 +105,7 @@ def forward(plan: Plan, rows: jax.Array, matrices: Matrices, with_down: bool) ->
         prepare=preparation("rows"),
     )
     down = Stage(
-        (_matrix(matrices.down),),
+        (as_matrix(matrices.down),),
         *_tiles(plan, 1, hidden_features, features, outward.config.k, outward.config.n),
         functools.partial(multiply, "hidden"),
         finish,
@@ -135,22 +133,26 @@ def backward(plan: Plan, inputs: Mapping[str, jax.Array], matrices: Matrices, d_
     inward, outward = plan.products.gate.config, plan.products.down.config
     _, features, hidden_features = matrices.gate.weights.shape
 
-    def multiply(names: Sequence[str], window: Window, weights: Sequence[jax.Array]) -> jax.Array:
-        terms = (mxu.dot(window.k_tile(x), tile, plan.policy, mxu.NT) for x, tile in zip(names, weights, strict=True))
+    def multiply(names: Sequence[str], row_slice: RowSlice, weights: Sequence[jax.Array]) -> jax.Array:
+        terms = (
+            mxu.dot(row_slice.k_tile(x), tile, plan.policy, mxu.NT) for x, tile in zip(names, weights, strict=True)
+        )
         return functools.reduce(jnp.add, terms)
 
     through_down = Stage(
         (Matrix(matrices.down.weights),),
         *_tiles(plan, 1, features, hidden_features, outward.dx_n, outward.dx_k),
         functools.partial(multiply, ["d_out"]),
-        lambda window, sums, _: products.hidden_gradients(plan, window.n_tile("gate"), window.n_tile("up"), sums),
+        lambda row_slice, sums, _: products.hidden_gradients(
+            plan, row_slice.n_tile("gate"), row_slice.n_tile("up"), sums
+        ),
         transposed=True,
     )
     through_gate_and_up = Stage(
         (Matrix(matrices.gate.weights), Matrix(matrices.up.weights)),
         *_tiles(plan, 2, hidden_features, features, inward.dx_n, inward.dx_k),
         functools.partial(multiply, ["d_gate", "d_up"]),
-        lambda window, sums, _: {"d_rows": sums},
+        lambda row_slice, sums, _: {"d_rows": sums},
         transposed=True,
     )
     inner = jax.ShapeDtypeStruct(inputs["gate"].shape, plan.inner_dtype)

@@ -16,6 +16,7 @@ from pallas_kernels.ops.grouped import groups as grouping
 from pallas_kernels.ops.grouped import vjp as grouped
 from pallas_kernels.ops.grouped.groups import Groups
 from pallas_kernels.ops.grouped.plan import Operands
+from pallas_kernels.ops.grouped.plan import Plan as ProductPlan
 from pallas_kernels.ops.moe import products, tpu
 from pallas_kernels.ops.moe.plan import Matrices, Plan, Three
 from pallas_kernels.pallas import chain, row_gather
@@ -84,18 +85,21 @@ def _backward(plan: Plan, inputs: Inputs, saved: Saved, d_out: Float[Array, "M D
     groups = _groups(rows, sizes)
     found = _rows_gradients(plan, {"d_out": d_out, **saved}, matrices, groups, d_rows_dtype or plan.inner_dtype)
 
-    def of_matrix(which: int, x: jax.Array, d_product: jax.Array) -> PyTree:
-        wanted = matrix_dtypes[which]
+    def of_matrix(product: ProductPlan, wanted: PyTree, x: jax.Array, d_product: jax.Array) -> PyTree:
+        """`wanted` has the dtypes of the product's gradients."""
         if wanted.weights is None and wanted.bias is None:
             return Operands(None, None)
         given = None if wanted.weights is None else x
         has_bias = wanted.bias is not None
-        return Operands(
-            None, *grouped.parameter_gradients(plan.products[which], given, d_product, groups, wanted.weights, has_bias)
-        )
+        dkernel, dbias = grouped.parameter_gradients(product, given, d_product, groups, wanted.weights, has_bias)
+        return Operands(x=None, weights=dkernel, bias=dbias)
 
-    pairs = (rows, found["d_gate"]), (rows, found["d_up"]), (found["hidden"], d_out)
-    return Inputs(found["d_rows"], Three(*(of_matrix(which, *pair) for which, pair in enumerate(pairs))))
+    d_matrices = Three(
+        gate=of_matrix(plan.products.gate, matrix_dtypes.gate, rows, found["d_gate"]),
+        up=of_matrix(plan.products.up, matrix_dtypes.up, rows, found["d_up"]),
+        down=of_matrix(plan.products.down, matrix_dtypes.down, found["hidden"], d_out),
+    )
+    return Inputs(found["d_rows"], d_matrices)
 
 
 def _rows_gradients(
@@ -106,13 +110,15 @@ def _rows_gradients(
     if chain.fits(whole):
         return chain.run(whole, groups.offsets)
 
-    def transposed(which: int, x: jax.Array) -> jax.Array:
-        operands = Operands(x, matrices[which].weights)
-        return grouped.grouped_matmul(plan.products[which], operands, groups, plan.inner_dtype, transposed=True)
+    def dx(product: ProductPlan, matrix: Operands[jax.Array], d_product: jax.Array) -> jax.Array:
+        operands = Operands(d_product, matrix.weights)
+        return grouped.grouped_matmul(product, operands, groups, plan.inner_dtype, transposed=True)
 
-    found = products.hidden_gradients(plan, given["gate"], given["up"], transposed(2, given["d_out"]))
+    d_hidden = dx(plan.products.down, matrices.down, given["d_out"])
+    found = products.hidden_gradients(plan, given["gate"], given["up"], d_hidden)
     found = {name: x.astype(plan.inner_dtype) for name, x in found.items()}
-    d_rows = transposed(0, found["d_gate"]).astype(jnp.float32) + transposed(1, found["d_up"])
+    d_rows = dx(plan.products.gate, matrices.gate, found["d_gate"]).astype(jnp.float32)
+    d_rows += dx(plan.products.up, matrices.up, found["d_up"])
     return found | {"d_rows": d_rows.astype(dtype)}
 
 
@@ -133,7 +139,8 @@ def _unfused_gradients(plan: Plan, inputs: Inputs, d_out: jax.Array) -> PyTree:
 
 def _tangent(plan: Plan, inputs: Inputs, saved: Saved, tangents: PyTree) -> Float[Array, "M D"]:
     """It is rarely needed, so it is the transpose of the unfused backward pass."""
-    rows, *_ = inputs = vma.vary_alike(inputs)
+    inputs = vma.vary_alike(inputs)
+    rows = inputs.rows
     d_out = jnp.zeros_like(rows, plan.outer_dtype)
     gradients, transpose = jax.vjp(lambda d_out: _unfused_gradients(plan, inputs, d_out), d_out)
     directions = jax.tree.map(

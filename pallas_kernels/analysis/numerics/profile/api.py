@@ -15,7 +15,6 @@ from pallas_kernels.analysis import private, tracing
 from pallas_kernels.analysis.numerics.profile import blame, causes, runner
 from pallas_kernels.analysis.numerics.profile.blame import Shares, Source, Value
 from pallas_kernels.analysis.numerics.profile.report import ErrorLine, ErrorProfile, NonFinite, OutputError
-from pallas_kernels.analysis.numerics.profile.retracing import widened
 from pallas_kernels.core import chips
 
 # An output that should be 0, such as the gradient of a bias on the keys, has a huge relative error that means nothing.
@@ -96,7 +95,7 @@ class _Measured(NamedTuple):
 
 def _measured(value: Value) -> _Measured:
     exact = value.exact()
-    size = blame.difference(widened(value.chip), exact)[1] if value.parts else 0.0
+    size = value.error_size() if value.parts else 0.0
     if not blame.is_inexact(exact):
         return _Measured(size and size**2 / exact.size, value.shares())
     scale = blame.norm(exact[np.isfinite(exact)])
@@ -119,7 +118,7 @@ def _lines(shares: Shares) -> list[ErrorLine]:
 
     def line(own: dict[Source, float]) -> ErrorLine:
         place, cause, is_backward, choice = max(own, key=own.__getitem__)
-        is_elsewhere = choice is not None and choice[:2] != place[:2]
+        is_elsewhere = choice is not None and (choice.file, choice.line) != (place.file, place.line)
         chosen_at = f"{choice.file}:{choice.line}" if choice and is_elsewhere else None
         share = sum(own.values())
         return ErrorLine(

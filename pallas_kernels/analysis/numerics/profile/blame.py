@@ -80,6 +80,10 @@ class Value:
     def exact(self) -> Array:
         return widened(self.chip) if self.shadow is None else self.shadow
 
+    def error_size(self) -> float:
+        _, size = difference(widened(self.chip), self.exact())
+        return size
+
     def with_only(self, parts: Sequence[Part]) -> Array:
         """The shadow with some of the error."""
         if not parts or len(parts) == len(self.parts):
@@ -156,7 +160,7 @@ def passed_on(
     totals = list(map(difference, from_chip, exact))
     groups = _groups(args)
     if len(groups) == 1 or len(groups) > _MOST_RUNS:
-        shares = mixed([(_squared_error(x) if len(groups) > 1 else 1, x.shares()) for x in args if x.parts])
+        shares = mixed([(x.error_size() ** 2 if len(groups) > 1 else 1, x.shares()) for x in args if x.parts])
         return [[Piece(error, size, shares)] if size else [] for error, size in totals]
 
     pieces: list[list[Piece]] = [[] for _ in exact]
@@ -179,10 +183,6 @@ def merged_by_size(parts: Sequence[Part]) -> Shares:
     if len({part.key for part in parts}) == 1:
         return parts[0].shares
     return mixed([(norm(part.error) ** 2, part.shares) for part in parts])
-
-
-def _squared_error(x: Value) -> float:
-    return difference(widened(x.chip), x.exact())[1] ** 2
 
 
 def _groups(args: Sequence[Value]) -> list[list[Sequence[Part]]]:

@@ -7,9 +7,8 @@ import numpy as np
 
 from pallas_kernels.analysis import dots, primitives, walker
 from pallas_kernels.analysis.numerics import substitutes
-from pallas_kernels.analysis.numerics.audit_sizes import is_narrow
-from pallas_kernels.analysis.numerics.audit_sums import ADDS
 from pallas_kernels.analysis.numerics.profile.blame import HUGE, Array, Value, is_inexact, norm
+from pallas_kernels.analysis.primitives import is_narrow
 from pallas_kernels.analysis.walker import Eqn
 
 FIXES = {
@@ -54,7 +53,7 @@ def _by_types(eqn: Eqn, on: str) -> str:
     if method and method.passes < 6 and not dots.F32.fits_in(method.format):
         return "rounded-dot"
     if name == "reduce_precision" or (any(map(is_narrow, eqn.outvars)) and name not in primitives.MOVES):
-        return "narrow-sum" if name in ADDS | primitives.SUMS else "narrow-cast"
+        return "narrow-sum" if name in primitives.ADDS | primitives.SUMS else "narrow-cast"
     return "function" if eqn.outvars and substitutes.extra_ulps(eqn, on) > 0 else "rounding"
 
 

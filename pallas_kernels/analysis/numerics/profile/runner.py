@@ -12,7 +12,6 @@ from jax.typing import ArrayLike
 
 from pallas_kernels.analysis import evaluator, findings, primitives, walker
 from pallas_kernels.analysis.findings import Place
-from pallas_kernels.analysis.numerics import audit_sums
 from pallas_kernels.analysis.numerics.profile import blame, causes, retracing
 from pallas_kernels.analysis.numerics.profile.blame import Array, Evaluate, NonFinite, Piece, Shares, Source, Value
 from pallas_kernels.analysis.numerics.profile.retracing import Retracer, widened
@@ -29,11 +28,11 @@ def on_host(x: Any) -> Array:
 
 def count_steps(jaxpr: Jaxpr) -> int:
     """About how many equations a run takes, for the progress bar."""
+    return sum(1 + _steps_inside(eqn) for eqn in walker.body_of(jaxpr).eqns)
 
-    def of(eqn: Eqn) -> int:
-        return 1 + eqn.params.get("length", 1) * sum(map(count_steps, walker.nested(eqn)))
 
-    return sum(map(of, walker.body_of(jaxpr).eqns))
+def _steps_inside(eqn: Eqn) -> int:
+    return eqn.params.get("length", 1) * sum(map(count_steps, walker.nested(eqn)))
 
 
 class Runner(walker.Walker[Value]):
@@ -59,14 +58,12 @@ class Runner(walker.Walker[Value]):
             self._made[key] = make()
         return self._made[key]
 
-    def _source(self, cause: str) -> Source:
-        place, is_backward = self._once(
-            ("place", *self.path), lambda: (findings.place(self.path), audit_sums.is_backward(self.path))
-        )
-        return Source(place, cause, is_backward)
-
     def _place(self) -> Place:
-        return self._source("").place
+        return self._once(("place", *self.path), lambda: findings.place(self.path))
+
+    def _source(self, cause: str) -> Source:
+        is_backward = self._once(("is backward", *self.path), lambda: primitives.is_backward(self.path))
+        return Source(self._place(), cause, is_backward)
 
     def constant(self, value: ArrayLike) -> Value:
         return Value(on_host(value))
@@ -83,7 +80,7 @@ class Runner(walker.Walker[Value]):
             return self._once(("compiled", eqn, on), lambda: jax.jit(functools.partial(Retracer(on).run, eqn)))
 
         results = self._apply(eqn, args, compiled(self._on), compiled(None))
-        self._advance(eqn.params.get("length", 1) * sum(map(count_steps, walker.nested(eqn))))
+        self._advance(_steps_inside(eqn))
         return results
 
     def primitive(self, eqn: Eqn, args: list[Value]) -> Sequence[Value]:

@@ -61,10 +61,12 @@ def default(sizes: Sizes, is_invariant: bool, is_one_pass: bool, backend: Backen
     elements = _BLOCK_ELEMENTS if is_one_pass else _BLOCK_ELEMENTS // 4
     block_rows = min(tiling.round_up(sizes.rows, LANES), 2048)
     most_heads = min(max(elements // (256 * sizes.lanes), 1), 8)
-    most_heads = min(most_heads, max(_QUERY_BLOCK_BYTES // (10 * block_rows * sizes.lanes), 1))
+    # A float32 query is half a row of the cache. It has two buffers, as its output has, and an accumulator.
+    query_bytes = 5 * 4 * (sizes.lanes // 2)
+    most_heads = min(most_heads, max(_QUERY_BLOCK_BYTES // (block_rows * query_bytes), 1))
     if sizes.batch % backend.chip.info.num_cores and sizes.kv_heads > 1:  # The cores then share the heads.
         most_heads = min(most_heads, sizes.kv_heads // 2)
-    heads = _largest_divisor(sizes.kv_heads, most_heads)
+    heads = tiling.dividing_tile(sizes.kv_heads, most_heads, multiple=1)
 
     keys = tiling.floor_power_of_two(elements // (heads * sizes.lanes))
     if decodes(sizes, is_invariant):
@@ -85,12 +87,8 @@ def fitted(sizes: Sizes, options: Options, backend: Backend) -> AttentionConfig:
     tile_queries = tiling.even_tile(sizes.rows, config.compute_queries)
     return dataclasses.replace(
         config,
-        heads=_largest_divisor(sizes.kv_heads, max(config.heads // sizes.group_size, 1)),
+        heads=tiling.dividing_tile(sizes.kv_heads, max(config.heads // sizes.group_size, 1), multiple=1),
         queries=tiling.even_tile(sizes.rows, config.queries, multiple=tile_queries),
         keys=tiling.round_up(min(config.keys, sizes.capacity), config.compute_keys),
         compute_queries=tile_queries,
     )
-
-
-def _largest_divisor(n: int, most: int) -> int:
-    return max(x for x in range(1, min(n, most) + 1) if n % x == 0)

@@ -27,7 +27,7 @@ class Sequences(NamedTuple):
 
     def seen(self, window: masks.Window) -> tuple[Int[Array, " B"], Int[Array, " B"]]:
         """The range of positions that any new token sees. It works on NumPy arrays too."""
-        first = (self.start - min(masks.FAR if window.left is None else window.left, masks.FAR)).clip(0)
+        first = (self.start - window.reach_left).clip(0)
         has_tokens = self.length > 0
         return first * has_tokens, (self.start + self.length) * has_tokens
 

@@ -6,16 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
 from pallas_kernels.core import backend, calls
-from pallas_kernels.core.precision import BF16
 from pallas_kernels.core.signature import FLAG, SCALAR, STATIC, Argument, Kind, MeshKeyword, Signature
-from pallas_kernels.core.spec import Control, Draw, KernelSpec, Work, gain_control
+from pallas_kernels.core.spec import Control, Draw, KernelSpec, Work, gain_control, rounded_inputs_control
 from pallas_kernels.core.types import Keywords, Shape
 from pallas_kernels.ops.attention import checks
 from pallas_kernels.ops.attention.api import attention
@@ -110,11 +108,6 @@ def _last_token_three_ways(op: Callable[..., PyTree], inputs: Keywords, options:
     return [x[:, -1] for x in (chunk, decoded, whole)]
 
 
-def _inputs_rounded(**inputs: Any) -> PyTree:
-    inputs["policy"] = BF16.with_output(jnp.float32)
-    return api.paged_attention(**inputs)
-
-
 def _with_its_own_tiles(**inputs: Any) -> PyTree:
     inputs["invariant"] = False
     return api.paged_attention(**inputs)
@@ -135,7 +128,7 @@ SPECS: tuple[KernelSpec, ...] = (
         config=_config,
         minimum=_minimum,
         controls=(
-            Control("fp32 inputs rounded", _inputs_rounded, dtype="float32"),
+            rounded_inputs_control(api.paged_attention),
             Control("tiles that depend on the call", _with_its_own_tiles, fails="invariance", dtype="float32"),
             gain_control(api.paged_attention),
         ),

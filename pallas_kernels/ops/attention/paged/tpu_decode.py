@@ -14,6 +14,7 @@ where the value lies, and the output is the second half.
 
 import dataclasses
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -22,7 +23,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from pallas_kernels.core.types import Ref
-from pallas_kernels.numerics import elementary, mxu
+from pallas_kernels.numerics import mxu
 from pallas_kernels.ops.attention import math as tile_math
 from pallas_kernels.ops.attention.math import Softmax
 from pallas_kernels.ops.attention.paged import tpu_pages
@@ -50,7 +51,7 @@ def _sequences_per_group(walk: Walk) -> int:
     if walk.plan.config.heads < walk.sizes.kv_heads:
         return 1
     per_core = max(walk.sizes.batch // walk.plan.backend.chip.info.num_cores, 1)
-    return max(x for x in range(1, min(per_core, 8) + 1) if walk.sizes.batch % x == 0 and per_core % x == 0)
+    return tiling.dividing_tile(math.gcd(walk.sizes.batch, per_core), 8, multiple=1)
 
 
 def _head_width(walk: Walk) -> int:
@@ -98,7 +99,7 @@ def _kernel(walk: Walk, stream: Stream, refs: _Inputs, out_ref: Ref) -> None:
         return Softmax(m, l, jnp.zeros((rows, width), jnp.float32))
 
     for pack, (_, l, acc) in enumerate(stream.fold(add_block, [initial(pack) for pack in range(packs)])):
-        out_ref[stream.member, pack] = (acc * elementary.reciprocal(jnp.where(l == 0, 1, l))).astype(out_ref.dtype)
+        out_ref[stream.member, pack] = tile_math.normalized(l, acc).astype(out_ref.dtype)
 
 
 def attend(walk: Walk, queries: Queries, pages: jax.Array, scales: jax.Array | None) -> Float[Array, "B T N H"]:
@@ -129,8 +130,10 @@ def attend(walk: Walk, queries: Queries, pages: jax.Array, scales: jax.Array | N
         walk,
         queries,
         Block(pages, scales),
-        inputs=(_Inputs(query, intervals[..., None], sinks), specs),
-        output=(jax.ShapeDtypeStruct(query.shape, jnp.float32), query_spec),
+        inputs=_Inputs(query, intervals[..., None], sinks),
+        in_specs=specs,
+        out_shape=jax.ShapeDtypeStruct(query.shape, jnp.float32),
+        out_spec=query_spec,
     )
 
     def own_block(i: int) -> jax.Array:

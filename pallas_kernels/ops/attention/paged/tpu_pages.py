@@ -12,7 +12,7 @@ must zero those values with `Stream.values_in_sight`.
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -80,6 +80,12 @@ class Block(NamedTuple):
     scales: Ref | None
 
 
+class _Scratch(NamedTuple):
+    ring: Block
+    semaphores: Ref  # One for each of its slots.
+    cursor: Ref  # In SMEM.
+
+
 @dataclasses.dataclass(frozen=True)
 class Walk:
     """All that is static about the steps. In the plan's config, `heads` counts key heads.
@@ -118,7 +124,7 @@ class Walk:
         group_size = jnp.int32(self.sizes.group_size)
         first = start + lax.div(first_row, group_size)
         last = start + jnp.minimum(lax.div(first_row + rows - 1, group_size), length - 1)
-        left = masks.FAR if self.window.left is None else min(self.window.left, masks.FAR)
+        left = self.window.reach_left
         any_start = jnp.where(first <= last, jnp.maximum(first - left, 0), 0)
         return Sight(any_start, jnp.where(first <= last, last + 1, 0), last - left, first + 1)
 
@@ -142,15 +148,13 @@ class Stream:
       member: its place in its group.
     """
 
-    def __init__(
-        self, walk: Walk, tables: Tables, arrays: Block, at: _At, ring: Block, semaphores: Ref, cursor: Ref
-    ) -> None:
+    def __init__(self, walk: Walk, tables: Tables, arrays: Block, at: _At, scratch: _Scratch) -> None:
         self._walk = walk
         self._tables = tables
         self._arrays = arrays
-        self._ring = ring
-        self._semaphores = semaphores
-        self._cursor = cursor
+        self._ring = scratch.ring
+        self._semaphores = scratch.semaphores
+        self._cursor = scratch.cursor
         self._core = at.core
         self._number = at.group * walk.together + at.member
         self.member = at.member
@@ -250,22 +254,25 @@ def run(
     walk: Walk,
     queries: Queries,
     cache: Block,
-    inputs: tuple[PyTree, PyTree],
-    output: tuple[ShapeAndDtype, pl.BlockSpec],
+    *,
+    inputs: PyTree,
+    in_specs: PyTree,
+    out_shape: ShapeAndDtype,
+    out_spec: pl.BlockSpec,
     scratch: Sequence[Ref] = (),
 ) -> jax.Array:
-    """Runs `kernel(stream, inputs, output, *scratch)` at each step. The inputs and the output come with their specs."""
+    """Runs `kernel(stream, inputs, output, *scratch)` at each step."""
     config, sizes = walk.plan.config, walk.sizes
     ring = Block(
         rows=pltpu.VMEM((_DEPTH, config.heads, config.keys, sizes.lanes), cache.rows.dtype),
         scales=None if cache.scales is None else pltpu.VMEM((_DEPTH, config.heads, 2, config.keys), jnp.float32),
     )
 
-    def with_a_stream(tables: Tables, arrays: Block, refs: PyTree, out_ref: Ref, own: tuple, *others: Any) -> None:
+    def with_a_stream(tables: Tables, arrays: Block, refs: PyTree, out_ref: Ref, own: _Scratch, *others: Ref) -> None:
         core, group = pl.program_id(0), pl.program_id(1)
 
         def one_step(member: jax.Array) -> None:
-            kernel(Stream(walk, tables, arrays, _At(core, group, member), *own), refs, out_ref, *others)
+            kernel(Stream(walk, tables, arrays, _At(core, group, member), own), refs, out_ref, *others)
 
         loop(walk.together, one_step)
 
@@ -273,20 +280,20 @@ def run(
     keys = sizes.batch * sizes.kv_heads * sizes.capacity
     (out,) = launch(
         with_a_stream,
-        (cache, inputs[0]),
-        (output[0],),
+        (cache, inputs),
+        (out_shape,),
         name=name,
         backend=walk.plan.backend,
         grid=walk.grid,
         semantics=("parallel", "arbitrary"),
-        in_specs=(in_space(pl.ANY, cache), inputs[1]),
-        out_specs=(output[1],),
+        in_specs=(in_space(pl.ANY, cache), in_specs),
+        out_specs=(out_spec,),
         tables=Tables(sequences, queries.heads.first[None]),
-        scratch=[(ring, pltpu.SemaphoreType.DMA((_DEPTH,)), pltpu.SMEM((4,), jnp.int32)), *scratch],
+        scratch=[_Scratch(ring, pltpu.SemaphoreType.DMA((_DEPTH,)), pltpu.SMEM((4,), jnp.int32)), *scratch],
         cost=pl.CostEstimate(
             flops=2 * keys * sizes.rows * sizes.lanes,
             transcendentals=keys * sizes.rows,
-            bytes_accessed=keys * sizes.lanes * cache.rows.dtype.itemsize + tiling.nbytes(inputs[0], output[0]),
+            bytes_accessed=keys * sizes.lanes * cache.rows.dtype.itemsize + tiling.nbytes(inputs, out_shape),
         ),
     )
     return out

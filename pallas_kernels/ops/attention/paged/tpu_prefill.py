@@ -120,15 +120,16 @@ def attend(walk: Walk, queries: Queries, pages: jax.Array, scales: jax.Array | N
         intervals=walk.spec((None, 2, config.queries), "sequence", None, "queries"),
         sinks=None if sinks is None else walk.spec((config.heads, 1, config.queries), "heads", None, "queries"),
     )
-    dtype = jnp.bfloat16 if plan.policy.output_dtype == jnp.bfloat16 else jnp.float32
     out = tpu_pages.run(
         functools.partial(_kernel, plan),
         "paged_prefill",
         walk,
         queries,
         Block(pages, scales),
-        inputs=(inputs, specs),
-        output=(jax.ShapeDtypeStruct(query.shape, dtype), query_spec),
+        inputs=inputs,
+        in_specs=specs,
+        out_shape=jax.ShapeDtypeStruct(query.shape, plan.stored_dtype),
+        out_spec=query_spec,
         scratch=[pltpu.VMEM((config.heads, size, config.queries), jnp.float32) for size in (1, 1, plan.value_size)],
     )
     return tpu_pages.unfolded(out, sizes.tokens)

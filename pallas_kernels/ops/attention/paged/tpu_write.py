@@ -86,7 +86,9 @@ def write(
     units = pl.cdiv(tokens + unit - 1, unit)
     most_units = max(_BLOCK_ELEMENTS // (unit * heads * lanes), 1)
     block_units = tiling.even_tile(units, most_units, multiple=1)
-    block = (min(max(most_units // units, 1), batch), heads, block_units * unit, lanes)
+    block_sequences = min(max(most_units // units, 1), batch)
+    block_rows = block_units * unit
+    block = (block_sequences, heads, block_rows, lanes)
 
     token = jnp.arange(tiling.round_up(units, block_units) * unit, dtype=jnp.int32) - sequences.start[:, None] % unit
     shifted = jax.vmap(lambda own, index: own[index])(rows, jnp.clip(token, 0, tokens - 1)).swapaxes(1, 2)
@@ -102,9 +104,9 @@ def write(
         (pages,),
         name="paged_write",
         backend=backend,
-        grid=(pl.cdiv(batch, block[0]), pl.cdiv(units, block_units)),
+        grid=(pl.cdiv(batch, block_sequences), pl.cdiv(units, block_units)),
         semantics=("arbitrary", "arbitrary"),
-        in_specs=(_New(spec(*block), spec(block[0], 1, block[2], 1)), in_hbm),
+        in_specs=(_New(spec(*block), spec(block_sequences, 1, block_rows, 1)), in_hbm),
         out_specs=(in_hbm,),
         tables=sequences._replace(page_table=sequences.page_table.ravel()),
         scratch=[pltpu.VMEM(block, pages.dtype), pltpu.SemaphoreType.DMA(())],
