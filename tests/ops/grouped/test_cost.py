@@ -36,6 +36,13 @@ def test_decoding_reads_no_empty_expert():
     assert used < 64 and cost(DECODE, "forward", "v6e")[0].hbm_bytes < (used + 1) * 2048 * 1024 * 2
 
 
+def test_decoding_reads_at_most_one_block_of_rows_again_for_each_expert():
+    """Copies move 16 rows, so experts that share a block each read it. Here that is 1.5% over the minimum."""
+    inputs = SPEC.abstract_inputs(DECODE.shape)
+    read_again = np.count_nonzero(inputs["group_sizes"]) * 16 * 2048 * 2
+    assert cost(DECODE, "forward", "v6e")[0].hbm_bytes <= SPEC.minimum(inputs, False).hbm_bytes + read_again
+
+
 @pytest.mark.slow
 @pytest.mark.structure
 def test_two_cores_share_rows_and_groups_without_a_race():
